@@ -1,0 +1,4 @@
+extends: yolov8n
+model:
+  backbone:
+    p5: {block: c2f_dcn}

@@ -1,0 +1,1 @@
+extends: [yolov8n-lawds-backbone, yolov8n-lawds-neck]

@@ -1,0 +1,57 @@
+# The default recipe. Every config starts from this file, and it lists every key.
+# A span is a number of epochs, such as 3, or a share of the run, such as 5%.
+train:
+  epochs: 100
+  minutes: null         # a time budget for the whole command, in place of epochs
+  batch: 16             # images in a step, over all processes
+  imgsz: 640
+  seed: 0
+  device: auto          # cpu, cuda, cuda:1 ...
+  workers: null         # loader processes; null chooses from the device and the cores
+  precision: auto       # float32, bfloat16 or float16; auto takes the fastest that the device has
+  compile: false        # torch.compile the model and the loss
+  accumulate_to: 0      # sum gradients until they cover this many images
+  clip_norm: 10.0
+  norm_momentum: 0.1    # of batch norm's running statistics
+  ema_decay: 0.9999     # the average's decay is ema_decay × (1 − exp(−updates / ema_ramp))
+  ema_ramp: 2000
+  freeze: []            # parts by name, such as [backbone] or [backbone.stem, backbone.p2]
+
+optimizer: {type: muon, lr: 0.02, momentum: 0.9, weight_decay: 0.05, adam_lr: 0.01}
+
+schedule:
+  warmup: 3%            # span over which the learning rate rises from zero
+  hold: 0               # span from the start before it begins to fall
+  final_lr: 0.01        # it falls linearly to this share of the peak
+  mosaic_off: 20%       # span at the end with no mosaic and no extra augmentations
+  sizes: [0.7, 0.7, 0.8, 1.0]   # shares of imgsz, each for an equal part of the run
+  validate_every: null  # epochs; null waits until training has seen ten times the validation images
+  patience: null        # stop after this many epochs without a better mAP
+
+loss:
+  assigner: {type: task_aligned, top_k: 10, alpha: 0.5, beta: 6.0}
+  tiny_boxes: true      # a box that holds no anchor point takes the nearest
+  box_weight: 7.5
+  class_weight: 0.5
+  dfl_weight: 1.5
+  extra: []             # registered loss terms
+
+augment:
+  mosaic: 1.0           # probability
+  scale: 0.5            # ± share
+  translate: 0.1        # ± share of the side
+  degrees: 0.0          # ± rotation
+  hue: 0.015            # ± share of the colour circle
+  saturation: 0.7       # ± gain
+  value: 0.4            # ± gain
+  flip_horizontal: 0.5  # probability
+  flip_vertical: 0.0
+  min_box_side: 1.0     # pixels; a box that ends up narrower is left out of that sample
+  extra: []             # registered augmentations, such as [{type: mixup, probability: 0.1}]
+
+data:
+  train: null           # split names; null follows the split rules in docs/data.md
+  val: null             # `holdout` sets a seeded part of the training split aside
+  holdout: 0.2          # the share set aside when there is no validation split
+  skip_broken: false    # leave out images with errors, rather than refuse to train
+  store_gb: null        # memory for decoded images; null allows half the machine's

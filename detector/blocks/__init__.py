@@ -1,0 +1,11 @@
+"""Building blocks. Importing the package registers them for the `down`, `block` and `attention` slots."""
+
+from detector.blocks.c2f import Bottleneck, C2f
+from detector.blocks.cbam import CBAM
+from detector.blocks.conv import Conv
+from detector.blocks.deformable import DeformableConv
+from detector.blocks.ghost import GhostConv
+from detector.blocks.lawds import LAWDS
+from detector.blocks.sppf import SPPF
+
+__all__ = ["CBAM", "LAWDS", "SPPF", "Bottleneck", "C2f", "Conv", "DeformableConv", "GhostConv"]

@@ -1,0 +1,42 @@
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from detector.blocks.conv import Conv
+from detector.registry import register
+
+MakeConv = Callable[[int, int, int], nn.Module]  # in channels, out channels, kernel
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, channels: int, shortcut: bool, conv: MakeConv = Conv) -> None:
+        super().__init__()
+        self.first, self.second = conv(channels, channels, 3), conv(channels, channels, 3)
+        self.shortcut = shortcut
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.second(self.first(x))
+        return x + y if self.shortcut else y
+
+
+class C2f(nn.Module):
+    """Split in halves, chain bottlenecks on the second, and merge both halves with every bottleneck's output."""
+
+    def __init__(self, in_channels: int, out_channels: int, depth: int, shortcut: bool, conv: MakeConv = Conv) -> None:
+        super().__init__()
+        half = out_channels // 2
+        self.split = Conv(in_channels, 2 * half)
+        self.bottlenecks = nn.ModuleList(Bottleneck(half, shortcut, conv) for _ in range(depth))
+        self.merge = Conv((2 + depth) * half, out_channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = list(self.split(x).chunk(2, 1))
+        for bottleneck in self.bottlenecks:
+            parts.append(bottleneck(parts[-1]))
+        return self.merge(torch.cat(parts, 1))
+
+
+@register("block", "c2f")
+def c2f(in_channels: int, out_channels: int, depth: int, shortcut: bool) -> C2f:
+    return C2f(in_channels, out_channels, depth, shortcut)

@@ -1,0 +1,32 @@
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
+
+from detector.registry import register
+
+
+class Conv(nn.Module):
+    """SiLU(BatchNorm(convolution(x))), padded so that only the stride changes the size."""
+
+    def __init__(
+        self, in_channels: int, out_channels: int, kernel: int = 1, stride: int = 1, groups: int = 1, bias: bool = False
+    ) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(in_channels, out_channels, kernel, stride, kernel // 2, groups=groups, bias=bias)
+        self.norm: nn.Module = nn.BatchNorm2d(out_channels, eps=1e-3, momentum=0.03)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.silu(self.norm(self.convolve(x)), inplace=not self.training)
+
+    def convolve(self, x: Tensor) -> Tensor:
+        return self.conv(x)
+
+    def fuse(self) -> None:
+        """Fold the batch norm into the convolution, for inference."""
+        if isinstance(self.norm, nn.BatchNorm2d):
+            self.conv, self.norm = fuse_conv_bn_eval(self.conv, self.norm), nn.Identity()
+
+
+@register("down", "conv")
+def strided_conv(in_channels: int, out_channels: int, kernel: int = 3) -> Conv:
+    return Conv(in_channels, out_channels, kernel, stride=2)

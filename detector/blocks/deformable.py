@@ -1,0 +1,51 @@
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from detector.blocks.c2f import C2f
+from detector.blocks.conv import Conv
+from detector.registry import register
+
+
+def deform_conv2d(x: Tensor, offsets: Tensor, masks: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """y(p) = Σₖ wₖ · x(p + pₖ + Δpₖ) · mₖ, at stride 1, sampled bilinearly with zeros outside the map.
+
+    x is (B, C, H, W), offsets (B, 2 × taps, H, W) as (dy, dx) pairs, masks (B, taps, H, W), and weight
+    (out, C, kernel, kernel).
+    """
+    batch, _, height, width = x.shape
+    kernel = weight.shape[-1]
+    taps = kernel * kernel
+    # Half precision cannot tell neighbouring cells of a large map apart.
+    exact = torch.promote_types(x.dtype, torch.float32)
+    rows, columns, tap = (torch.arange(n, device=x.device) for n in (height, width, taps))
+    dy, dx = offsets.to(exact).unflatten(1, (taps, 2)).unbind(2)
+    sample_y = dy + (tap // kernel - kernel // 2)[:, None, None] + rows[:, None]
+    sample_x = dx + (tap % kernel - kernel // 2)[:, None, None] + columns
+    grid = torch.stack([(2 * sample_x + 1) / width - 1, (2 * sample_y + 1) / height - 1], -1)
+    samples = F.grid_sample(x.to(exact).contiguous(), grid.flatten(1, 2), align_corners=False)  # (B, C, taps × H, W)
+    patches = (samples * masks.flatten(1, 2)[:, None]).reshape(batch, -1, height * width)
+    y = (weight.flatten(1).expand(batch, -1, -1) @ patches).unflatten(2, (height, width))
+    return y if bias is None else y + bias.to(y.dtype)[:, None, None]
+
+
+class DeformableConv(Conv):
+    """A modulated deformable convolution, then batch norm and SiLU (Enhanced YOLOv8n)."""
+
+    def __init__(self, in_channels: int, out_channels: int, kernel: int = 3) -> None:
+        super().__init__(in_channels, out_channels, kernel, bias=True)
+        self.taps = kernel * kernel
+        self.offsets_and_masks = nn.Conv2d(in_channels, 3 * self.taps, kernel, padding=kernel // 2)
+        for parameter in self.offsets_and_masks.parameters():
+            nn.init.zeros_(parameter)  # starts as a plain convolution
+
+    def convolve(self, x: Tensor) -> Tensor:
+        offsets, masks = self.offsets_and_masks(x).split([2 * self.taps, self.taps], 1)
+        y = deform_conv2d(x, offsets, masks.sigmoid(), self.conv.weight, self.conv.bias)
+        return y.contiguous(memory_format=torch.channels_last)
+
+
+@register("block", "c2f_dcn")
+def c2f_dcn(in_channels: int, out_channels: int, depth: int, shortcut: bool) -> C2f:
+    """C2f-DCNv2: both convolutions of each bottleneck are deformable."""
+    return C2f(in_channels, out_channels, depth, shortcut, conv=DeformableConv)

@@ -1,0 +1,20 @@
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from detector.blocks.conv import Conv
+
+
+class SPPF(nn.Module):
+    """Spatial pyramid pooling: three chained 5×5 max-pools see 5, 9 and 13 cells."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.reduce = Conv(channels, channels // 2)
+        self.merge = Conv(channels // 2 * 4, channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        pyramid = [self.reduce(x)]
+        for _ in range(3):
+            pyramid.append(F.max_pool2d(pyramid[-1], 5, stride=1, padding=2))
+        return self.merge(torch.cat(pyramid, 1))

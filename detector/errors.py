@@ -1,0 +1,34 @@
+"""Mistakes that a user can mend. The command line prints them with no traceback and exits 2."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class UserError(Exception):
+    """A problem with the input, worded for the person who gave it."""
+
+
+def suggest(word: object, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or else lists the choices."""
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(str(word), choices, n=1):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {abridge(choices, 30)}." if choices else "There is nothing to choose here."
+
+
+def abridge(words: Iterable[str], limit: int = 8) -> str:
+    words = list(words)
+    return ", ".join(words[:limit]) + (f" and {len(words) - limit} more" if len(words) > limit else "")
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"This needs {error.name}, which is not installed. "
+            f'In the detector checkout, run: pip install ".[{extra}]"'
+        ) from error

@@ -1,0 +1,113 @@
+"""Reading users' text files with errors that name them, and writing files whole or not at all."""
+
+import gc
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from detector.errors import UserError
+
+PathLike = str | os.PathLike[str]
+
+MAX_YAML_BYTES = 1 << 20
+MAX_YAML_ALIASES = 8  # nested aliases multiply, so a few lines could stand for gigabytes
+
+
+class BadFile(UserError):
+    def __init__(self, file: PathLike, cause: str, line: int = 0) -> None:
+        super().__init__(f"{file}:{line}: {cause}" if line else f"{file}: {cause}")
+        self.file, self.cause, self.line = str(file), cause, line
+
+
+def read_bytes(path: PathLike) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
+    except OSError as error:
+        raise BadFile(path, error.strerror or str(error)) from error
+
+
+def read_lines(path: PathLike) -> list[tuple[int, str]]:
+    """Numbered and stripped lines, without blank lines and `#` comment lines."""
+    try:
+        text = read_bytes(path).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise BadFile(path, "not UTF-8 text; save it as UTF-8") from error
+    lines = enumerate(map(str.strip, text.splitlines()), 1)
+    return [(number, line) for number, line in lines if line and line[0] != "#"]
+
+
+def read_json(path: PathLike) -> Any:
+    try:
+        return json.loads(read_bytes(path))
+    except json.JSONDecodeError as error:
+        near = error.doc[max(error.pos - 60, 0) : error.pos + 20].strip()
+        cause = f"broken or truncated JSON: {error.msg}, column {error.colno}, near {near!r}"
+        raise BadFile(path, cause, error.lineno) from error
+    except (ValueError, RecursionError) as error:
+        raise BadFile(path, f"not readable as JSON: {error}") from error
+
+
+def read_yaml(path: PathLike, *, as_text: bool = False) -> dict[str, Any]:
+    """A YAML mapping. With `as_text` every scalar stays a string, so classes can be called `no` or `007`."""
+    data = read_bytes(path)
+    if len(data) > MAX_YAML_BYTES:
+        raise BadFile(path, f"larger than the limit of {MAX_YAML_BYTES:,} bytes for a YAML file")
+    try:
+        if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(data)) > MAX_YAML_ALIASES:
+            raise BadFile(path, f"holds more than the limit of {MAX_YAML_ALIASES} YAML aliases")
+        content = yaml.load(data, yaml.BaseLoader if as_text else yaml.SafeLoader) or {}
+        content = json.loads(json.dumps(content, default=str))  # plain data: no cycles, no shared nodes
+    except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
+        raise BadFile(path, f"not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(content, dict):
+        raise BadFile(path, "expected `key: value` lines")
+    return content
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` once the block has succeeded."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{os.getpid()}.partial.{path.name}")
+    try:
+        yield scratch
+        os.replace(scratch, path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_bytes(path: PathLike, data: bytes | memoryview) -> None:
+    try:
+        with replacing(path) as scratch, open(scratch, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise BadFile(path, f"cannot be written: {error.strerror}") from error
+
+
+def write_text(path: PathLike, text: str) -> None:
+    write_bytes(path, text.encode(errors="backslashreplace"))
+
+
+def write_json(path: PathLike, content: Any, indent: int | None = 2) -> None:
+    write_text(path, json.dumps(content, indent=indent, allow_nan=False) + "\n")
+
+
+@contextmanager
+def bulk_allocation() -> Iterator[None]:
+    """Pause the cycle collector, which doubles the time taken to parse a million small objects."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,6 @@
+"""The network. Importing the package registers the backbones, necks and heads."""
+
+from detector.model import backbone, heads, neck
+from detector.model.network import Detector, to_input
+
+__all__ = ["Detector", "backbone", "heads", "neck", "to_input"]

@@ -1,0 +1,53 @@
+"""Necks: feature maps by level name, in and out."""
+
+from collections.abc import Mapping
+from itertools import pairwise
+
+import torch.nn.functional as F
+from torch import nn
+
+from detector.errors import UserError, suggest
+from detector.model.stage import Features, Slots, Stage, level_width, scaled_depth
+from detector.registry import register
+from detector.schema import Scale
+
+
+@register("neck", "pan")
+class PAN(nn.Module):
+    """A top-down pass that carries meaning to the fine levels, then a bottom-up one that carries detail back."""
+
+    def __init__(self, channels: dict[str, int], scale: Scale, top_down: Slots = None, bottom_up: Slots = None) -> None:
+        super().__init__()
+        channels, levels, depth = dict(channels), list(channels), scaled_depth(3, scale)
+        self.steps = list(pairwise(levels))  # (finer, coarser)
+        self.top_down, self.bottom_up = nn.ModuleDict(), nn.ModuleDict()
+
+        def node(path: str, slots: Slots, source: str, level: str, down_width: int | None) -> Stage:
+            where, width = f"model.neck.{path}.{level}", level_width(level, scale)
+            own = (slots or {}).get(level)
+            stage = Stage(own, where, channels[source], width, depth, down_width=down_width, lateral=channels[level])
+            channels[level] = stage.out_channels
+            return stage
+
+        _check_nodes(top_down, "top_down", levels[:-1])
+        _check_nodes(bottom_up, "bottom_up", levels[1:])
+        for fine, coarse in reversed(self.steps):
+            self.top_down[fine] = node("top_down", top_down, coarse, fine, None)
+        for fine, coarse in self.steps:
+            self.bottom_up[coarse] = node("bottom_up", bottom_up, fine, coarse, channels[fine])
+
+    def forward(self, features: Features) -> Features:
+        maps = dict(features)
+        for fine, coarse in reversed(self.steps):
+            maps[fine] = self.top_down[fine](F.interpolate(maps[coarse], scale_factor=2.0), maps[fine])
+        for fine, coarse in self.steps:
+            maps[coarse] = self.bottom_up[coarse](maps[fine], maps[coarse])
+        return maps
+
+
+def _check_nodes(slots: Slots, path: str, nodes: list[str]) -> None:
+    if not isinstance(slots or {}, Mapping):
+        raise UserError(f"model.neck.{path} takes level names, such as {{p4: {{block: c2f}}}}.")
+    for level, own in (slots or {}).items():
+        if own and level not in nodes:
+            raise UserError(f"model.neck.{path} has no node '{level}' with these levels. {suggest('', nodes)}")
