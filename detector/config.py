@@ -146,6 +146,8 @@ def _check_values(config: Config) -> None:
         except ValueError:
             raise UserError(f"{key} must be a number of epochs, or a share of the run such as 10%.") from None
     check_imgsz(config.train.imgsz)
+    if config.train.compile.lower() not in ("true", "false", "auto"):
+        raise UserError(f"train.compile must be true, false or auto; got '{config.train.compile}'.")
     levels = config.model.levels
     if not levels or not any(levels == list(STRIDES)[i : i + len(levels)] for i in range(len(STRIDES))):
         raise UserError(f"model.levels must be neighbours, in order, from {list(STRIDES)}; got {levels}.")

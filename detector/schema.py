@@ -85,7 +85,9 @@ class TrainConfig:
     device: str
     workers: int | None
     precision: str
-    compile: bool
+    compile: str
+    cuda_graph: bool
+    paint_on_device: bool
     accumulate_to: int
     clip_norm: float
     norm_momentum: float

@@ -9,7 +9,9 @@ train:
   device: auto          # cpu, cuda, cuda:1 ...
   workers: null         # loader processes; null chooses from the device and the cores
   precision: auto       # float32, bfloat16 or float16; auto takes the fastest that the device has
-  compile: false        # torch.compile the model and the loss
+  compile: false        # torch.compile the model and the loss; auto does it for runs long enough to repay it
+  cuda_graph: false     # replay the whole step as a CUDA graph
+  paint_on_device: false  # keep the images on the device, and paint the batches there
   accumulate_to: 0      # sum gradients until they cover this many images
   clip_norm: 10.0
   norm_momentum: 0.1    # of batch norm's running statistics

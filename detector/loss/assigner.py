@@ -10,6 +10,7 @@ from detector.structures import Assignment, Targets
 
 # An untrained prediction barely overlaps a tiny box, and a target score of zero would teach nothing.
 TINY_OVERLAP_FLOOR = 0.1
+ROWS_AT_ONCE = 1 << 14  # bounds the memory that thousands of large boxes take
 
 
 @register("assigner", "task_aligned")
@@ -34,21 +35,27 @@ class TaskAlignedAssigner(nn.Module):
 
     def _best_candidates(self, boxes: Tensor, class_logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
         """The points, metrics and overlaps, each (G, k), of every box's best candidates."""
-        owner, points = targets.row_box, targets.candidates.clamp(min=0).long()
-        # Gathering coordinate by coordinate keeps each one contiguous for the arithmetic that follows.
-        predicted = torch.stack([side.reshape(-1)[points] for side in boxes.unbind(-1)]).movedim(0, -1)
+        sides = boxes.flatten(0, 1).t().contiguous()  # (4, B × A): arithmetic is faster on one coordinate at a time
+        chunks = zip(targets.candidates.split(ROWS_AT_ONCE), targets.row_box.split(ROWS_AT_ONCE), strict=True)
+        per_chunk = [self._best_of_rows(sides, class_logits, targets, *chunk) for chunk in chunks]
+        points, metric, overlap = (torch.cat(parts).flatten() for parts in zip(*per_chunk, strict=True))
+        # Sorting the rows' best by box, and within that by metric, moves a box's best into its first row.
+        order = metric.argsort(descending=True, stable=True)
+        order = order[targets.row_box[order // self.top_k].argsort(stable=True)]
+        chosen = order.view(-1, self.top_k)[targets.first_row]
+        return points[chosen], metric[chosen], overlap[chosen]
+
+    def _best_of_rows(
+        self, sides: Tensor, class_logits: Tensor, targets: Targets, candidates: Tensor, owner: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        points = candidates.clamp(min=0).long()
+        predicted = sides.gather(1, points.view(1, -1).expand(4, -1)).unflatten(1, points.shape).movedim(0, -1)
         floor = targets.tiny[owner, None] * TINY_OVERLAP_FLOOR
         overlap = torch.maximum(BoxPair(predicted, targets.boxes[owner, None]).ciou(), floor)
-        score = class_logits.reshape(-1)[points * class_logits.shape[2] + targets.classes[owner, None]].sigmoid()
-        metric = torch.where(targets.candidates >= 0, score**self.alpha * overlap**self.beta, 0.0)
-
-        # Keep the best of each row. Sorting those by box, then by metric, moves a box's best into its first row.
-        row_best, column = metric.topk(self.top_k, sorted=False)
-        order = row_best.flatten().argsort(descending=True, stable=True)
-        order = order[owner[order // self.top_k].argsort(stable=True)]
-        chosen = order.view(-1, self.top_k)[targets.first_row]
-        entry = chosen // self.top_k * ROW_WIDTH + column.flatten()[chosen]
-        return points.flatten()[entry], metric.flatten()[entry], overlap.flatten()[entry]
+        score = class_logits.flatten()[points * class_logits.shape[2] + targets.classes[owner, None]].sigmoid()
+        metric = torch.where(candidates >= 0, score**self.alpha * overlap**self.beta, 0.0)
+        best, column = metric.topk(self.top_k, sorted=False)
+        return points.gather(1, column), best, overlap.gather(1, column)
 
 
 def _strongest_claims(points: Tensor, claim: Tensor, point_count: int) -> Tensor:

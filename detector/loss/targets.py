@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from detector.records import ranges
 from detector.structures import Labels, Targets
 
 ROW_WIDTH = 64
@@ -39,7 +40,7 @@ def pack_targets(labels: Sequence[Labels], size: Sequence[int], strides: Sequenc
     first_row, used_rows = rows.cumsum() - rows, int(rows.sum())
     box_count, row_count = bucket(len(boxes)), bucket(used_rows)
     candidates = np.full(row_count * ROW_WIDTH, -1, np.int32)
-    candidates[_ranges(first_row * ROW_WIDTH, counts)] = grid.list_points(first, span, image)
+    candidates[ranges(first_row * ROW_WIDTH, counts)] = grid.list_points(first, span, image)
     return Targets(
         boxes=_padded(boxes.astype(np.float32), box_count, 0),
         classes=_padded(classes.astype(np.int64), box_count, 0),
@@ -72,12 +73,7 @@ class _Grid:
         corner = image[:, None] * self.points + self.level_start + first[..., 1] * columns + first[..., 0]
         heights = span[..., 1].ravel()
         line_corner, line_step, line_length = (np.repeat(a.ravel(), heights) for a in (corner, columns, span[..., 0]))
-        return _ranges(line_corner + line_step * _ranges(np.zeros_like(heights), heights), line_length)
-
-
-def _ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """`range(start, start + length)` for each pair, joined."""
-    return np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
+        return ranges(line_corner + line_step * ranges(np.zeros_like(heights), heights), line_length)
 
 
 def _padded(values: np.ndarray, length: int, fill: int) -> torch.Tensor:

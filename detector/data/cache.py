@@ -1,0 +1,62 @@
+"""Indexed splits, kept in the user's cache folder and used only while every file behind them is unchanged."""
+
+import hashlib
+import json
+import os
+import zipfile
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from detector.files import replacing
+from detector.records import Boxes, Images, Problem, Split
+
+MIN_IMAGES = 500  # a smaller split is indexed in a blink
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "detector"
+
+
+def cached(identity: str, sources: Sequence[str], build: Callable[[], Split], settings: object = None) -> Split:
+    """`build()`, or its earlier result if `settings`, the `sources` and the split's images are as they were."""
+    path = cache_folder() / f"{hashlib.sha256(os.fsencode(identity)).hexdigest()[:32]}.npz"
+    readers = sorted(map(str, Path(__file__).parent.rglob("*.py")))
+    stamp = _stamp([*sources, *readers]) + ascii(settings)
+    with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(path) as saved:
+        notes = json.loads(saved["notes"].tobytes())
+        if notes["sources"] == stamp:
+            images = Images(*(saved[f"images.{name}"] for name in Images._fields))
+            if notes["images"] == _stamp(images.file.tolist()):
+                boxes = Boxes(*(saved[f"boxes.{name}"] for name in Boxes._fields))
+                return Split(notes["classes"], images, boxes, [Problem(*problem) for problem in notes["problems"]])
+    split = build()
+    # What mends an error, such as a folder of images arriving, may be nothing that the stamps cover.
+    if len(split) >= MIN_IMAGES and all(problem.severity != "error" for problem in split.problems):
+        with suppress(OSError):  # a read-only home only makes the next start slower
+            _save(path, split, stamp)
+    return split
+
+
+def _save(path: Path, split: Split, stamp: str) -> None:
+    images = _stamp(split.images.file.tolist())
+    notes = {"sources": stamp, "images": images, "classes": split.classes, "problems": split.problems}
+    arrays = {f"images.{name}": column for name, column in split.images._asdict().items()}
+    arrays |= {f"boxes.{name}": column for name, column in split.boxes._asdict().items()}
+    with replacing(path) as scratch:
+        np.savez(scratch, notes=np.frombuffer(json.dumps(notes).encode(), np.uint8), **arrays)
+
+
+def _stamp(files: Iterable[str]) -> str:
+    """A digest of names, sizes and times. The change time catches an edit that kept the modification time."""
+    digest = hashlib.sha256()
+    for file in files:
+        try:
+            status = os.stat(file)
+            state = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        except OSError:
+            state = "missing"
+        digest.update(f"{file} {state}\n".encode(errors="surrogateescape"))
+    return digest.hexdigest()

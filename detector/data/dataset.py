@@ -1,0 +1,155 @@
+"""Opening whatever `--data` points at, including dataset files that merge sources and map classes."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from detector.data import formats
+from detector.data.index import Layout, numbered, sorted_names
+from detector.errors import UserError, abridge, suggest
+from detector.files import BadFile, PathLike, read_lines, read_yaml
+from detector.records import ANY_CLASS, Kind, Problem, Split, stack
+from detector.registry import PIECES
+
+DATASET_FILE = "dataset.yaml"
+_KEYS = ("sources", "rename", "drop", "ignore", "lists")
+
+
+class Dataset:
+    """A dataset's splits, each read when it is first asked for."""
+
+    def __init__(self, path: PathLike, parents: tuple[Path, ...] = ()) -> None:
+        self.path = Path(os.path.abspath(Path(path).expanduser()))
+        if not self.path.exists():
+            raise BadFile(path, "no such file or folder")
+        if self.path in parents:
+            raise BadFile(path, "lists itself as a source")
+        self.layout = _read_dataset_file(self.path, (*parents, self.path)) or _recognise(self.path)
+        self.names = list(self.layout.splits)
+        self._loaded: dict[str, Split] = {}
+
+    def split(self, name: str) -> Split:
+        if name not in self.names:
+            raise BadFile(self.path, f"has no split '{name}'. {suggest(name, self.names)}")
+        if name not in self._loaded:
+            self._loaded[name] = self.layout.splits[name]()
+        return self._loaded[name]
+
+    def everything(self) -> Split:
+        """Each image of every split, once."""
+        joined = join([self.split(name) for name in self.names])
+        keep = np.zeros(len(joined), bool)
+        keep[np.unique(joined.images.file, return_index=True)[1]] = True
+        return replace(joined.take(keep), problems=list(dict.fromkeys(joined.problems)))
+
+
+def shared_classes(splits: Sequence[Split]) -> dict[str, int]:
+    """One class list for several splits: that of a split which has every name, or else all names in order."""
+    names = {name for split in splits for name in split.classes}
+    return next((split.classes for split in splits if len(split.classes) == len(names)), numbered(sorted_names(names)))
+
+
+def join(splits: Sequence[Split]) -> Split:
+    """Put splits end to end, matching their classes by name."""
+    if len(splits) == 1:
+        return splits[0]
+    classes = shared_classes(splits)
+    splits = [split.with_classes(classes) for split in splits]
+    offsets = np.cumsum([0, *map(len, splits)])
+    boxes = [split.boxes._replace(image=split.boxes.image + start) for split, start in zip(splits, offsets, strict=False)]
+    problems = [problem for split in splits for problem in split.problems]
+    return Split(classes, stack([split.images for split in splits]), stack(boxes), problems)
+
+
+def refuse_writing_into(out: PathLike, splits: Sequence[Split]) -> None:
+    """Keep results out of the folders that hold images or per-image labels, where they would be read as data."""
+    files = (file for split in splits for column in split.images[:2] for file in column.tolist())
+    folders = {os.path.dirname(file) for file in files if file and not file.lower().endswith(".json")}
+    for folder in folders:
+        if Path(out).resolve().is_relative_to(Path(folder).resolve()):
+            raise BadFile(out, f"lies in the dataset's folder {folder}. Choose a place outside it.")
+
+
+def _recognise(path: Path) -> Layout:
+    for reader in reversed(PIECES["reader"].values()):
+        if layout := reader(path):
+            return layout
+    raise BadFile(
+        path,
+        "no dataset was recognised here. Expected VOC (Annotations/*.xml, or XML beside the images), COCO (an "
+        "annotation JSON), YOLO (data.yaml, or images/ and labels/) or KITTI (label_2/). "
+        "A plugin's reader needs --plugin FILE.",
+    )
+
+
+def _read_dataset_file(path: Path, parents: tuple[Path, ...]) -> Layout | None:
+    file = path / DATASET_FILE if path.is_dir() else path
+    if file.suffix.lower() not in formats.yolo.YAML_SUFFIXES or not file.is_file():
+        return None
+    content = read_yaml(file, as_text=True)
+    if "sources" not in content:
+        return None
+    for key, value in content.items():
+        if key not in _KEYS:
+            raise BadFile(file, f"unknown key '{key}'. {suggest(key, _KEYS)}")
+        expected = dict if key in ("rename", "lists") else list
+        items = value.values() if isinstance(value, dict) else value
+        if not isinstance(value, expected) or not value or not all(isinstance(item, str) for item in items):
+            raise BadFile(file, f"`{key}` must be {'a mapping' if expected is dict else 'a list'} of names")
+    sources = [Dataset(file.parent / Path(source).expanduser(), parents) for source in content["sources"]]
+    mapped = partial(_map_classes, file, content, sources)
+    if "lists" in content:
+        lists = {name: file.parent / listing for name, listing in content["lists"].items()}
+        return Layout("merged", {name: lambda own=own: mapped(_listed(sources, own)) for name, own in lists.items()})  # type: ignore[misc]
+    parts: dict[str, list[tuple[Dataset, str]]] = {}
+    for source in sources:
+        roles = {source.layout.train: "train", source.layout.val: "val"} if source.layout.train else {}
+        for name in source.names:
+            if not roles or name in roles:
+                parts.setdefault(roles.get(name, name), []).append((source, name))
+
+    def load(name: str) -> Split:
+        return mapped(join([source.split(own) for source, own in parts[name]]))
+
+    return Layout("merged", {name: partial(load, name) for name in parts})
+
+
+def _listed(sources: list[Dataset], listing: Path) -> Split:
+    """The images that a list names, relative to the list's folder."""
+    pool = join([source.everything() for source in sources])
+    wanted = {os.path.abspath(listing.parent / line): number for number, line in read_lines(listing)}
+    files = [os.path.abspath(file) for file in pool.images.file.tolist()]
+    if missing := sorted(wanted.keys() - set(files), key=wanted.__getitem__):
+        raise BadFile(listing, f"{missing[0]} is not an image of the sources", wanted[missing[0]])
+    return pool.take(np.array([file in wanted for file in files], bool))
+
+
+def _map_classes(file: Path, content: Mapping[str, Any], sources: list[Dataset], split: Split) -> Split:
+    drop, ignore = content.get("drop", []), content.get("ignore", [])
+    renamed: dict[str, str | None] = content.get("rename", {}) | dict.fromkeys([*drop, *ignore])
+    if not renamed:
+        return split
+    if unknown := renamed.keys() - split.classes.keys():  # they may still be in another split
+        known = {name for source in sources for own in source.names for name in source.split(own).classes}
+        for name in sorted(unknown - known):
+            raise UserError(f"{file}: no source has a class '{name}'. {suggest(name, known)}")
+
+    def boxes_of(names: list[str]) -> np.ndarray:
+        return np.isin(split.boxes.classes, [index for index, name in enumerate(split.classes) if name in names])
+
+    region, dropped = boxes_of(ignore), int(boxes_of(drop).sum())
+    boxes = split.boxes._replace(
+        classes=np.where(region, ANY_CLASS, split.boxes.classes), kind=np.where(region, Kind.DONT_CARE, split.boxes.kind)
+    )
+    notes = [Problem("warning", "classes dropped as asked", str(file), 0, f"{dropped} boxes of {abridge(drop)}")]
+    split = replace(split, boxes=boxes, problems=split.problems + notes * bool(dropped))
+    classes: dict[str, int] = {}
+    for name, id in split.classes.items():
+        if (new_name := renamed.get(name, name)) is not None:
+            classes.setdefault(new_name, id)
+    return split.with_classes(classes, renamed)

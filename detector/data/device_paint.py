@@ -1,0 +1,100 @@
+"""Painting a whole batch of plans on the device that trains, from a store kept there."""
+
+import logging
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from detector.data.images import PAD_VALUE
+from detector.data.loader import Batches, Request
+from detector.structures import Batch, Targets
+
+log = logging.getLogger("detector")
+
+_TILES = 4
+_SHARE_OF_FREE_MEMORY = 0.5
+
+
+class Plans(NamedTuple):
+    starts: Tensor  # (B, 4) each tile's first pixel in the store
+    sizes: Tensor  # (B, 4, 2) its width and height
+    inverses: Tensor  # (B, 4, 2, 3) from the output to the tile
+    gains: Tensor  # (B, 3)
+    targets: Targets
+
+
+class PlanBatches:
+    """The loader's half: plans and targets, and no pixels."""
+
+    def __init__(self, source: Batches) -> None:
+        self.source = source
+
+    def __call__(self, request: Request) -> Plans:
+        store, plans = self.source.store, [plan for plan, _ in self.source.draws(request)]
+        images = np.stack([np.resize(plan.images, _TILES) for plan in plans])  # a single tile is repeated
+        matrices = np.stack([np.resize(plan.matrices, (_TILES, 2, 3)) for plan in plans])
+        linear = np.linalg.inv(matrices[..., :2])
+        inverses = np.concatenate([linear, -linear @ matrices[..., 2:]], -1)
+        numbers = (torch.from_numpy(own).float() for own in (store.sizes[images], inverses, np.stack([plan.gains for plan in plans])))
+        targets = self.source.pack([plan.labels for plan in plans], (request.size, request.size))
+        return Plans(torch.from_numpy(store.starts[images] // 3), *numbers, targets)  # type: ignore[call-arg,arg-type]
+
+
+class DevicePainter:
+    def __init__(self, source: Batches, device: torch.device) -> None:
+        assert source.store.pixels is not None
+        self.pixels, self.plan = source.store.pixels.to(device).view(-1, 3), PlanBatches(source)
+        self._paint = paint_batch
+
+    @classmethod
+    def if_possible(cls, source: Batches, device: torch.device) -> "DevicePainter | None":
+        room = torch.cuda.mem_get_info(device)[0] * _SHARE_OF_FREE_MEMORY if device.type == "cuda" else float("inf")
+        if source.store.pixels is not None and source.store.bytes <= room and not source.augmentations:
+            return cls(source, device)
+        cause = "augment.extra works on painted images" if source.augmentations else "the images don't fit there"
+        log.warning("Painting in the loader, not on the device: %s.", cause)
+        return None
+
+    def compile(self) -> None:
+        self._paint = torch.compile(paint_batch, dynamic=False)
+
+    def paint(self, plans: Plans, size: int) -> Batch:
+        on_device = (tensor.to(self.pixels.device, non_blocking=True) for tensor in plans[:4])
+        return Batch(self._paint(self.pixels, size, *on_device), plans.targets)
+
+
+def paint_batch(pixels: Tensor, size: int, starts: Tensor, sizes: Tensor, inverses: Tensor, gains: Tensor) -> Tensor:
+    """(B, size, size, 3) uint8. Each output pixel finds the tile that it lies in, and samples it bilinearly."""
+    centres = torch.arange(size, device=pixels.device) + 0.5
+    x = y = width = height = centres.new_ones(len(starts), size, size)
+    start = torch.full_like(x, -1, dtype=torch.int64)
+    for tile in range(_TILES):
+        matrix, extent = inverses[:, tile, :, :, None, None], sizes[:, tile, :, None, None]
+        place = matrix[:, :, 0] * centres + matrix[:, :, 1] * centres[:, None] + matrix[:, :, 2]  # (B, xy, size, size)
+        inside = ((place >= 0) & (place < extent)).all(1)
+        x, y = torch.where(inside, place[:, 0], x), torch.where(inside, place[:, 1], y)
+        width, height = torch.where(inside, extent[:, 0], width), torch.where(inside, extent[:, 1], height)
+        start = torch.where(inside, starts[:, tile, None, None], start)
+    x, y = (x - 0.5).clamp(min=0).minimum(width - 1), (y - 0.5).clamp(min=0).minimum(height - 1)
+
+    def row(at: Tensor) -> Tensor:
+        first = start.clamp(min=0) + at.long() * width.long()
+        return pixels[first + x.floor().long()].float().lerp(pixels[first + x.ceil().long()].float(), x.frac()[..., None])
+
+    colours = torch.where(start[..., None] >= 0, row(y.floor()).lerp(row(y.ceil()), y.frac()[..., None]), PAD_VALUE)
+    return _shift_colours(colours, gains).round().to(torch.uint8)
+
+
+def _shift_colours(rgb: Tensor, gains: Tensor) -> Tensor:
+    """`colour.shift_colours` for (B, H, W, 3) floats from 0 to 255, without its 8-bit steps."""
+    hue_shift, saturation_gain, value_gain = gains[:, None, None].unbind(-1)
+    (red, green, blue), value = rgb.unbind(-1), rgb.amax(-1)
+    chroma = value - rgb.amin(-1)
+    others = torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
+    sixths = torch.where(value == red, green - blue, others) / chroma.clamp(min=1e-6) + 6 * hue_shift
+    saturation = (chroma / value.clamp(min=1e-6) * saturation_gain).clamp(max=1)
+    value = (value * value_gain).clamp(max=255)
+    sector = (sixths[..., None] + torch.arange(5, 0, -2, device=rgb.device)) % 6
+    return value[..., None] * (1 - saturation[..., None] * torch.minimum(sector, 4 - sector).clamp(0, 1))

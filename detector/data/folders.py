@@ -1,0 +1,100 @@
+"""Finding a dataset's files as they lie on disk: in any letter case, among litter, or moved from elsewhere."""
+
+import os
+import re
+import unicodedata
+from collections.abc import Collection, Iterator
+from pathlib import Path, PurePosixPath
+
+from detector.files import BadFile, PathLike
+
+SPLIT_NAMES = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+    "trainval": "trainval",
+}
+UNSPLIT = "train"  # the name of the one split of a dataset that has none
+
+
+def entries(folder: PathLike) -> list[os.DirEntry[str]]:
+    """A folder's contents by name, without what macOS, Windows and notebooks leave behind."""
+    try:
+        with os.scandir(folder) as listing:
+            found = [e for e in listing if not e.name.startswith((".", "~$", "__MACOSX", "@eaDir", "$RECYCLE"))]
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise BadFile(folder, error.strerror or str(error)) from error
+    return sorted(found, key=lambda entry: entry.name)
+
+
+def subfolders(folder: PathLike) -> list[Path]:
+    return [Path(entry) for entry in entries(folder) if entry.is_dir()]
+
+
+def subfolder(folder: PathLike, *names: str) -> Path | None:
+    """The first of the lower-case `names` that is a subfolder, in any letter case."""
+    present = {path.name.lower(): path for path in subfolders(folder)}
+    return next((present[name] for name in names if name in present), None)
+
+
+def list_files(folder: PathLike, suffixes: Collection[str], recursive: bool = False) -> list[str]:
+    return list(_walk(os.fspath(folder), suffixes, recursive, set()))
+
+
+def _walk(folder: str, suffixes: Collection[str], recursive: bool, visited: set[str]) -> Iterator[str]:
+    visited.add(os.path.realpath(folder))
+    for entry in entries(folder):
+        if not entry.is_dir():
+            if entry.name[entry.name.rfind(".") :].lower() in suffixes:
+                yield entry.path
+        elif recursive and os.path.realpath(entry) not in visited:  # a link may lead back up
+            yield from _walk(entry.path, suffixes, recursive, visited)
+
+
+def name_key(name: str) -> str:
+    """A name in one Unicode form, since macOS spells accents differently from other systems."""
+    return unicodedata.normalize("NFC", name)
+
+
+def stem(file: str) -> str:
+    name = file[max(file.rfind("/"), file.rfind(os.sep)) + 1 :]
+    return name_key(name.rpartition(".")[0] or name)
+
+
+def by_stem(folder: PathLike, suffixes: Collection[str]) -> dict[str, str]:
+    return {stem(file): file for file in list_files(folder, suffixes)}
+
+
+def split_name(text: str) -> str | None:
+    """`val` for `valid`, `val2017`, `instances_Validation` and the like."""
+    return next((SPLIT_NAMES[word] for word in re.findall("[a-z]+", text.lower())[::-1] if word in SPLIT_NAMES), None)
+
+
+def name_splits(paths: list[Path], words: list[str]) -> dict[str, Path]:
+    """Name each path after the split in its `words`. Those that would share a name keep their words."""
+    names = [split_name(text) or (UNSPLIT if len(paths) == 1 else text) for text in words]
+    return {name if names.count(name) == 1 else text: path for name, text, path in zip(names, words, paths, strict=True)}
+
+
+def split_folders(folder: PathLike) -> dict[str, Path]:
+    found = [path for path in subfolders(folder) if split_name(path.name)]
+    return name_splits(found, [path.name for path in found])
+
+
+def locate(written: str, source: Path, root: Path) -> Path:
+    """The file or folder that `source` means by `written`, which may be a path on another machine.
+
+    A path that exists under `root` as written is taken. Otherwise exactly one of its tails must exist there.
+    """
+    path = PurePosixPath(written.replace("\\", "/"))
+    readings = [root / path, *(root.joinpath(*path.parts[start:]) for start in range(1, len(path.parts)))]
+    readings = list(dict.fromkeys(Path(os.path.abspath(reading)) for reading in readings))
+    fitting = list({os.path.realpath(reading): reading for reading in readings if reading.exists()}.values())
+    # Roboflow writes `../test/images` for a folder beside the file, so `..` is not trusted on sight.
+    if len(fitting) == 1 or (readings[0].exists() and ".." not in path.parts):
+        return readings[0] if readings[0].exists() else fitting[0]
+    if fitting:
+        raise BadFile(source, f"'{written}' could mean any of: {', '.join(map(str, fitting))}. Write the full path.")
+    raise BadFile(source, f"'{written}' was not found. Tried: {', '.join(map(str, readings))}")

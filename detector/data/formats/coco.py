@@ -1,0 +1,147 @@
+"""COCO JSON, as COCO, Roboflow and CVAT lay it out."""
+
+import math
+import mmap
+import os
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from detector.data.cache import cached
+from detector.data.folders import list_files, name_key, name_splits, split_folders, split_name, subfolder
+from detector.data.index import BAD_LABELS, Box, Layout, Record, build_split
+from detector.files import BadFile, bulk_allocation, read_json
+from detector.records import Kind, Problem, Split
+from detector.registry import register
+
+_OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info_")
+_FLAGS = {None: False, 0: False, "0": False, "false": False, 1: True, "1": True, "true": True}
+
+
+@register("reader", "coco")
+def read_coco(path: Path) -> Layout | None:
+    if path.is_file():
+        files = [path] if path.suffix.lower() == ".json" else []
+    else:
+        folders = [subfolder(path, "annotations") or path, *split_folders(path).values()]
+        files = [Path(file) for folder in folders for file in list_files(folder, {".json"}) if _holds_boxes(file)]
+    words = [file.stem if split_name(file.stem) or file.parent == path else f"{file.parent.name}/{file.stem}" for file in files]
+    splits = {name: partial(_load, file) for name, file in name_splits(files, words).items()}
+    return Layout("coco", splits) if splits else None
+
+
+def _holds_boxes(file: str) -> bool:
+    if os.path.basename(file).startswith(_OTHER_TASKS) or not os.path.getsize(file):
+        return False
+    with open(file, "rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as text:
+        return any(text.find('"annotations"'.encode(code)) >= 0 for code in ("utf-8", "utf-16-le"))
+
+
+def _load(file: Path) -> Split:
+    with bulk_allocation():
+        return cached(f"coco {file}", [str(file)], partial(_parse, file))
+
+
+def _parse(file: Path) -> Split:
+    content = read_json(file)
+    for key in ("images", "categories", "annotations"):
+        if not isinstance(content, dict) or not isinstance(content.get(key), list):
+            raise BadFile(file, f"not a COCO annotation file: it has no '{key}' list")
+    records, names, problems = _records(file, content["images"]), _categories(file, content), []
+    source = str(file)
+    for index, entry in enumerate(content["annotations"]):
+        record = None
+        try:
+            record = records.get(entry["image_id"]) or records.get(to_id(entry["image_id"]))
+            if record is None:
+                detail = f"annotations[{index}] has image_id {entry['image_id']!r}"
+                problems.append(Problem("warning", "box for an image that is not listed, left out", source, 0, detail))
+            else:
+                record.boxes.append(_box(entry, names))
+        except (KeyError, TypeError, ValueError) as error:
+            cause = f"annotations[{index}] {describe(error)}"
+            problems.append(Problem("error", BAD_LABELS, source, 0, cause, record.image if record else ""))
+    # pycocotools breaks ties between scores by image id.
+    ordered = [records[id] for id in sorted(records, key=lambda id: (isinstance(id, str), id))]
+    return build_split(ordered, {name: id for id, name in names.items()}, problems)
+
+
+def to_id(value: Any) -> Any:
+    """An id that is the same whether it was written 7, 7.0 or "7"."""
+    if isinstance(value, str):
+        return int(value) if value.isascii() and value.isdigit() and value == str(int(value)) else value
+    if not isinstance(value, int | float) or not math.isfinite(value) or value != int(value):
+        raise ValueError(f"the id {value!r} is neither a whole number nor text")
+    return int(value)
+
+
+def describe(error: Exception) -> str:
+    return f"has no {error}" if isinstance(error, KeyError) else f"is malformed: {error}"
+
+
+def _box(entry: dict[str, Any], names: dict[Any, str]) -> Box:
+    name = names.get(entry["category_id"]) or names.get(to_id(entry["category_id"]))
+    if name is None:
+        raise ValueError(f"category_id {entry['category_id']!r} is not among the categories")
+    x, y, width, height = map(float, entry["bbox"])
+    if not math.isfinite(x + y + width + height):
+        raise ValueError(f"its bbox is {entry['bbox']}")
+    crowd, area = _FLAGS.get(entry.get("iscrowd")), entry.get("area")
+    if crowd is None:
+        raise ValueError(f"iscrowd is {entry['iscrowd']!r}")
+    kind, area = Kind.CROWD if crowd else Kind.OBJECT, math.nan if area is None else float(area)
+    return Box(name, x, y, x + width, y + height, 0, kind, width * height, area)
+
+
+def _categories(file: Path, content: dict[str, Any]) -> dict[Any, str]:
+    """Names by id, in order of id."""
+    try:
+        names = {to_id(entry["id"]): name_key(str(entry["name"]).strip()) for entry in content["categories"]}
+        # Roboflow lists the project's name as a category above the real ones.
+        parents = {entry.get("supercategory") for entry in content["categories"]}
+        for entry in content["categories"]:
+            if entry.get("supercategory") == "none" and entry["name"] in parents and len(names) > 1:
+                id = to_id(entry["id"])
+                if not any(to_id(box["category_id"]) == id for box in content["annotations"]):
+                    del names[id]
+    except (KeyError, TypeError, ValueError) as error:
+        raise BadFile(file, f"a category {describe(error)}") from error
+    if len({to_id(entry["id"]) for entry in content["categories"]}) < len(content["categories"]):
+        raise BadFile(file, "two categories have the same id")
+    uses = Counter(names.values())
+    ids = sorted(names, key=lambda id: (isinstance(id, str), id))
+    return {id: names[id] if uses[names[id]] == 1 and names[id] else f"{names[id]} ({id})" for id in ids}
+
+
+def _records(file: Path, images: list[Any]) -> dict[Any, Record]:
+    records: dict[Any, Record] = {}
+    for index, entry in enumerate(images):
+        try:
+            id, size = to_id(entry["id"]), tuple(round(float(entry.get(key) or 0)) for key in ("width", "height"))
+            name = str(entry.get("file_name") or id).replace("\\", "/")
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
+            raise BadFile(file, f"images[{index}] {describe(error)}") from error
+        if id in records:
+            raise BadFile(file, f"images[{index}] repeats the id {id!r}")
+        records[id] = Record(name, id, str(file), size=(size[0], size[1]) if min(size) > 0 else None)
+    folder, keep_folders = _image_folder(file, [record.image for record in records.values()])
+    for record in records.values():
+        record.image = os.path.join(folder, record.image if keep_folders else record.image.rpartition("/")[2])
+    return records
+
+
+def _image_folder(file: Path, names: list[str]) -> tuple[str, bool]:
+    """Where most of a sample of the images are, and whether the folders in their names count."""
+    own = file.stem.removeprefix("instances_")
+    folders = []
+    for base in (file.parent, file.parent.parent):
+        for parent in (base / "images", base, base / "data"):
+            folders += [parent / own, *(f for n, f in split_folders(parent).items() if n == split_name(own)), parent]
+    sample = names[:: len(names) // 16 + 1]
+
+    def found(reading: tuple[str, bool]) -> int:
+        return sum(os.path.isfile(os.path.join(reading[0], n if reading[1] else n.rpartition("/")[2])) for n in sample)
+
+    readings = [(str(folder), keep) for keep in (True, False) for folder in folders if folder.is_dir()]
+    return max(readings, key=found)

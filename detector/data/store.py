@@ -1,0 +1,62 @@
+"""Images at the size that the network sees: decoded once into shared memory if they fit, else on demand."""
+
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from detector.data.images import fitted_size, read_image, resize
+from detector.files import BadFile
+from detector.records import Images
+
+_SHARED_MEMORY, _CONTAINER_LIMIT = Path("/dev/shm"), Path("/sys/fs/cgroup/memory.max")
+
+
+def machine_memory() -> int:
+    """Bytes of memory, within any container's limit. Windows, which has no `sysconf`, is taken to have 8 GB."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 8 << 30
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
+    return min(total, int(limit)) if limit.isdigit() else total
+
+
+def free_shared_memory() -> int:
+    return shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else machine_memory()
+
+
+class ImageStore:
+    """`store[i]` is image i with its longer side scaled to `imgsz`, as (H, W, 3) uint8 RGB."""
+
+    def __init__(self, images: Images, imgsz: int, budget: float = 0, shared: bool = False) -> None:
+        """Keep the pixels if they take at most `budget` bytes. `shared` lets worker processes see them."""
+        self.files, self.original_sizes = images.file, images.size
+        self.sizes = fitted_size(images.size, imgsz)
+        self.starts = np.concatenate([[0], (self.sizes.prod(1) * 3).cumsum()])
+        self.bytes = int(self.starts[-1])
+        self.pixels: torch.Tensor | None = None
+        if self.bytes <= min(budget, free_shared_memory() / 2 if shared else budget):  # batches need room there too
+            self.pixels = torch.empty(self.bytes, dtype=torch.uint8)
+            if shared:
+                self.pixels.share_memory_()
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                filled = pool.map(lambda index: np.copyto(self[index], self._decode(index)), range(len(self)))
+                for _ in tqdm(filled, "decoding", len(self), leave=False, disable=None, delay=1):
+                    pass
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        if self.pixels is None:
+            return self._decode(index)
+        width, height = self.sizes[index]
+        return self.pixels.numpy()[self.starts[index] : self.starts[index + 1]].reshape(height, width, 3)
+
+    def _decode(self, index: int) -> np.ndarray:
+        image = read_image(str(self.files[index]))
+        if image.shape[1::-1] != tuple(self.original_sizes[index]):
+            raise BadFile(str(self.files[index]), "its size has changed since the dataset was read")
+        return resize(image, self.sizes[index])

@@ -1,0 +1,36 @@
+"""What travels with a model, so that an exported file needs nothing beside it."""
+
+import json
+from dataclasses import asdict, dataclass, field
+
+from detector.files import BadFile, PathLike
+
+KEY = "detector"
+PREPROCESSING = (
+    "RGB, float, divided by 255, (batch, 3, height, width). Scale the picture to fit imgsz (width, height), then "
+    "pad it evenly with 114: to imgsz if fixed, else to the next multiples of 32."
+)
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    classes: list[str]
+    imgsz: list[int]  # width, height
+    fixed: bool = False  # takes one image of exactly imgsz
+    nms: bool = False  # gives rows of (image, x1, y1, x2, y2, score, class), not (B, 4 + K, A)
+    val_split: str = ""
+    held_out: list[str] = field(default_factory=list)
+    parameters: int | None = None
+    gflops: float | None = None  # at imgsz
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self) | {"preprocessing": PREPROCESSING})
+
+    @classmethod
+    def from_json(cls, text: str | bytes | None, path: PathLike) -> "ModelInfo":
+        try:
+            content = json.loads(text or "")
+            del content["preprocessing"]
+            return cls(**content)
+        except (ValueError, KeyError, TypeError) as error:
+            raise BadFile(path, "not written by `detector export`: it carries no class names") from error

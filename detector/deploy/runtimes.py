@@ -1,0 +1,177 @@
+"""Running a model. Every runtime takes (B, H, W, 3) uint8 RGB and gives each image's boxes and class scores."""
+
+import copy
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from detector.boxes import decode, from_centre_size
+from detector.deploy.info import KEY, ModelInfo
+from detector.deploy.libraries import onnxruntime, openvino
+from detector.errors import UserError, require
+from detector.files import BadFile, read_bytes
+from detector.graphs import Graphed
+from detector.hardware import autocast, choose_device, choose_precision
+from detector.model import Detector, to_input
+from detector.model.sparse import Candidates, candidates
+
+
+class Runtime:
+    info: ModelInfo
+    device = torch.device("cpu")
+
+    def __call__(self, images: Tensor, confidence: float) -> Candidates:
+        """Points that score no more than `confidence` may be left out."""
+        output = self.run(images).float()
+        if self.info.nms:
+            scores = F.one_hot(output[:, 6].long(), len(self.info.classes)) * output[:, 5:6]
+            return [(output[own, 1:5], scores[own]) for own in (output[:, 0] == i for i in range(len(images)))]
+        passing = output[:, 4:].amax(1) > confidence
+        kept = (points[:, own].T for points, own in zip(output, passing, strict=True))
+        return [(from_centre_size(own[:, :4]), own[:, 4:]) for own in kept]
+
+    def run(self, images: Tensor) -> Tensor:
+        """An exported graph's own output."""
+        raise NotImplementedError
+
+
+class TorchRuntime(Runtime):
+    def __init__(
+        self, model: Detector, info: ModelInfo, device: torch.device, precision: str = "float32", cuda_graph: bool = False
+    ) -> None:
+        self.unfused, self.info, self.device = model, info, device
+        self.model = copy.deepcopy(model).fuse().channels_last(device)
+        self.precision = choose_precision(precision, device)
+        if cuda_graph and device.type != "cuda":
+            raise UserError("cuda_graph needs a GPU.")
+        self._graphed = Graphed(lambda images: decode(self.model(to_input(images)))) if cuda_graph else None
+
+    def __call__(self, images: Tensor, confidence: float) -> Candidates:
+        images = images.to(self.device)
+        with autocast(self.device, self.precision):
+            if self._graphed:
+                return list(zip(*self._graphed(images), strict=True))
+            return candidates(self.model, to_input(images), confidence)
+
+
+class OnnxRuntime(Runtime):
+    def __init__(self, path: Path, device: str) -> None:
+        library = onnxruntime()
+        options = library.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # NMS needs the cores next
+        providers: list[object] = ["CPUExecutionProvider"]
+        if (chosen := choose_device(device)).type == "cuda" and "CUDAExecutionProvider" in library.get_available_providers():
+            providers.insert(0, ("CUDAExecutionProvider", {"device_id": chosen.index}))
+        try:
+            self.session = library.InferenceSession(read_bytes(path), options, providers=providers)
+        except UserError:
+            raise
+        except Exception as error:  # its errors share no narrower base
+            raise BadFile(path, f"ONNX Runtime cannot load it: {error}") from error
+        self.info = ModelInfo.from_json(self.session.get_modelmeta().custom_metadata_map.get(KEY), path)
+
+    def run(self, images: Tensor) -> Tensor:
+        planes = np.ascontiguousarray(images.numpy().transpose(0, 3, 1, 2)) * np.float32(1 / 255)
+        return torch.from_numpy(self.session.run(None, {"images": planes})[0])
+
+
+class OpenVinoRuntime(Runtime):
+    """Compiles the model for each input shape, which runs much faster than one compiled for any shape."""
+
+    MAX_SHAPES = 16
+
+    def __init__(self, path: Path, device: str) -> None:
+        self.library = openvino()
+        self.core, self.requests = self.library.Core(), {}  # type: ignore[var-annotated]
+        try:
+            model = self.core.read_model(path)
+        except RuntimeError as error:
+            raise BadFile(path, "OpenVINO cannot load it; it needs its .bin file beside it") from error
+        self.info = ModelInfo.from_json(model.get_rt_info([KEY]).astype(str) if model.has_rt_info([KEY]) else None, path)
+        steps = self.library.preprocess.PrePostProcessor(model)
+        steps.input().tensor().set_element_type(self.library.Type.u8).set_layout(self.library.Layout("NHWC"))
+        steps.input().model().set_layout(self.library.Layout("NCHW"))
+        steps.input().preprocess().convert_element_type(self.library.Type.f32).scale(255.0)
+        self.model = steps.build()
+
+    def run(self, images: Tensor) -> Tensor:
+        outputs = []
+        for index, image in enumerate(images.numpy()[:, None]):
+            if image.shape not in self.requests:
+                if len(self.requests) == self.MAX_SHAPES:
+                    del self.requests[next(iter(self.requests))]
+                self.model.reshape(list(image.shape))
+                # Left alone it would choose bfloat16 on some CPUs, and boxes would move by pixels.
+                settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+                self.requests[image.shape] = self.core.compile_model(self.model, "CPU", settings).create_infer_request()
+            outputs.append(torch.from_numpy(self.requests[image.shape].infer(image, share_inputs=True)[0]))
+            if self.info.nms:
+                outputs[-1][:, 0] = index
+        return torch.cat(outputs)
+
+
+class ProgramRuntime(Runtime):
+    """A `torch.export` program."""
+
+    def __init__(self, path: Path, device: str) -> None:
+        from torch.export.passes import move_to_device_pass
+
+        from detector.deploy.pt2 import read_info
+
+        try:
+            self.info, self.device = read_info(path), choose_device(device)
+            self.module = move_to_device_pass(torch.export.load(path), self.device).module()
+        except (zipfile.BadZipFile, RuntimeError) as error:
+            raise BadFile(path, "not a .pt2 file that this version of PyTorch can load") from error
+
+    def run(self, images: Tensor) -> Tensor:
+        return self.module(to_input(images.to(self.device)))
+
+
+class TensorRtRuntime(Runtime):
+    """An engine, behind four bytes that give the length of the JSON that follows them."""
+
+    def __init__(self, path: Path, device: str) -> None:
+        library, data = require("tensorrt", "tensorrt"), read_bytes(path)
+        self.device = choose_device("cuda" if device == "auto" else device)
+        end = 4 + int.from_bytes(data[:4], "little")
+        self.info = ModelInfo.from_json(data[4:end], path)
+        with torch.cuda.device(self.device):
+            self.runtime = library.Runtime(library.Logger(library.Logger.WARNING))
+            self.engine = self.runtime.deserialize_cuda_engine(data[end:])
+            if self.engine is None:
+                raise BadFile(path, "TensorRT cannot load it; an engine only runs on the GPU and version that built it")
+            self.context = self.engine.create_execution_context()
+
+    def run(self, images: Tensor) -> Tensor:
+        outputs = []
+        for planes in to_input(images.to(self.device)).contiguous().split(TENSORRT_MAX_BATCH):
+            if not self.context.set_input_shape("images", tuple(planes.shape)):
+                raise UserError("This engine takes images of up to {}×{}.".format(*self.info.imgsz))
+            outputs.append(planes.new_empty(tuple(self.context.get_tensor_shape("output0"))))
+            self.context.set_tensor_address("images", planes.data_ptr())
+            self.context.set_tensor_address("output0", outputs[-1].data_ptr())
+            self.context.execute_async_v3(torch.cuda.current_stream(self.device).cuda_stream)
+        return torch.cat(outputs)
+
+
+TENSORRT_MAX_BATCH = 16
+_BY_SUFFIX = {".onnx": OnnxRuntime, ".xml": OpenVinoRuntime, ".pt2": ProgramRuntime, ".engine": TensorRtRuntime}
+
+
+def open_exported(path: Path, device: str = "auto") -> Runtime | None:
+    """The runtime for an exported file or an OpenVINO folder, or None if `path` is neither."""
+    if path.is_dir():
+        models = sorted(path.glob("*.xml"))
+        if len(models) != 1:
+            raise BadFile(path, "is a folder; give a checkpoint such as best.pt, or an exported model")
+        path = models[0]
+    if not path.exists():
+        raise BadFile(path, "no such file")
+    runtime = _BY_SUFFIX.get(path.suffix.lower())
+    return runtime(path, device) if runtime else None

@@ -1,0 +1,79 @@
+"""Checkpoints: names, plain data and tensors. Loading one never runs code from it."""
+
+import dataclasses
+import io
+import pickle
+import zipfile
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from detector import __version__
+from detector.config import config_from_dict
+from detector.deploy.info import ModelInfo
+from detector.engine import ultralytics
+from detector.errors import UserError, abridge
+from detector.files import BadFile, PathLike, read_bytes
+from detector.model import Detector
+from detector.schema import Config
+
+FORMAT = 1
+
+
+@dataclass
+class Checkpoint:
+    config: Config
+    classes: list[str]
+    weights: dict[str, Tensor]  # the moving average
+    epoch: int = 0
+    val_split: str = ""
+    held_out: list[str] = field(default_factory=list)  # the images of a seeded validation split
+    training: dict[str, Any] | None = None  # what resuming needs; only last.pt has it
+
+    def to_bytes(self) -> memoryview:
+        content = {"format": FORMAT, "version": __version__, **vars(self), "config": dataclasses.asdict(self.config)}
+        torch.save(content, buffer := io.BytesIO())
+        return buffer.getbuffer()
+
+    def info(self) -> ModelInfo:
+        return ModelInfo(self.classes, [self.config.train.imgsz] * 2, val_split=self.val_split, held_out=self.held_out)
+
+    def build_model(self) -> Detector:
+        with torch.random.fork_rng([]):
+            model = Detector(self.config.model, len(self.classes), initialise=False)
+        try:
+            model.load_state_dict(self.weights)
+        except RuntimeError as error:
+            cause = " ".join(str(error).split()[5:])[:300]
+            raise UserError(f"The weights don't fit the model that their config describes: {cause}") from error
+        return model.eval()
+
+
+def load_checkpoint(path: PathLike) -> Checkpoint:
+    """Open one of ours, or an Ultralytics YOLOv8 file."""
+    data = read_bytes(path)
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            if archive.testzip():  # torch.load would hand back damaged tensors without a word
+                raise zipfile.BadZipFile
+        named = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(data))  # type: ignore[arg-type]
+        if any(name.startswith("ultralytics.") for name in named):
+            return Checkpoint(*ultralytics.convert(path, data, named))
+        if named:
+            raise BadFile(path, f"refused, because loading it would run code: {abridge(sorted(named))}")
+        content = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+    except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, ValueError, EOFError) as error:
+        raise BadFile(path, "not a checkpoint, or a truncated or damaged one") from error
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+        raise BadFile(path, "not a checkpoint of detector or of Ultralytics YOLOv8")
+    if content["format"] > FORMAT:
+        raise BadFile(path, f"has format {content['format']}, and this version reads up to {FORMAT}; upgrade detector")
+    try:
+        fields = {field.name: content[field.name] for field in dataclasses.fields(Checkpoint)}
+        return Checkpoint(**fields | {"config": config_from_dict(fields["config"])})
+    except KeyError as error:
+        raise BadFile(path, f"the checkpoint has no {error}") from error
+    except UserError as error:
+        raise BadFile(path, str(error)) from error

@@ -1,0 +1,30 @@
+import copy
+import math
+
+import torch
+from torch import Tensor, nn
+
+
+class EMA:
+    """A moving average of a model's weights and batch-norm statistics. It is what is scored and shipped."""
+
+    def __init__(self, model: nn.Module, decay: float, ramp: float) -> None:
+        self.model = copy.deepcopy(model).eval().requires_grad_(False)
+        self.decay, self.ramp, self.updates = decay, ramp, 0
+        self._live, self._averaged = float_tensors(model), float_tensors(self.model)
+        self._share = self._live[0].new_zeros(())  # a tensor, so that a CUDA graph sees it change
+
+    def advance(self) -> None:
+        """Count an update, and set its decay: decay × (1 − exp(−updates / ramp))."""
+        self.updates += 1
+        self._share.fill_(1 - self.decay * (1 - math.exp(-self.updates / self.ramp)))
+
+    @torch.no_grad()
+    def update(self) -> None:
+        change = torch._foreach_sub(self._live, self._averaged)
+        torch._foreach_mul_(change, self._share)
+        torch._foreach_add_(self._averaged, change)
+
+
+def float_tensors(model: nn.Module) -> list[Tensor]:
+    return [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]

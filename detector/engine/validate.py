@@ -1,0 +1,62 @@
+"""Validation during training: the loss terms and COCO AP of the averaged model, in one pass."""
+
+import copy
+
+import numpy as np
+import torch
+
+from detector.boxes import decode
+from detector.data.clean import clean
+from detector.data.images import Letterbox
+from detector.data.loader import Pack
+from detector.data.store import ImageStore
+from detector.engine.distributed import World
+from detector.engine.predictor import batches_by_shape, to_detections
+from detector.loss import Criterion
+from detector.metrics.coco import score_coco
+from detector.model import Detector, to_input
+from detector.model.postprocess import SCORING, Found, select
+from detector.records import Kind, Split
+from detector.schema import Config
+from detector.structures import Labels, Targets
+
+FIGURES = ("map", "map50", "precision", "recall")
+
+
+class Validator:
+    def __init__(
+        self, split: Split, config: Config, pack: Pack, device: torch.device, world: World, store_budget: float
+    ) -> None:
+        """Each process takes every `world.size`-th image."""
+        self.split, self.pack, self.device, self.world = split, pack, device, world
+        self.own = clean(split.take(np.arange(len(split)) % world.size == world.rank))
+        self.store = ImageStore(self.own.images, config.train.imgsz, store_budget)
+        self.frames = [Letterbox.plan(size, config.train.imgsz) for size in self.own.images.size]
+        self.starts = self.own.box_starts()
+        self.criterion = Criterion(config.loss).to(device).eval()
+
+    @torch.no_grad()
+    def __call__(self, averaged: Detector) -> dict[str, float]:
+        """Runs in float32, so that the figures are those that `evaluate` gives."""
+        model = copy.deepcopy(averaged).fuse().channels_last(self.device)
+        found: dict[int, Found] = {}
+        losses = torch.zeros(len(self.criterion.names), device=self.device)
+        for batch in batches_by_shape(self.frames, self.device):
+            images = torch.from_numpy(np.stack([self.frames[index].paint(self.store[index]) for index in batch]))
+            size = images.shape[1], images.shape[2]
+            targets = self.pack([self._labels(index) for index in batch], size)
+            predictions = model(to_input(images.to(self.device)))
+            losses += len(batch) * self.criterion(predictions, Targets(*(t.to(self.device) for t in targets)), size)
+            for index, boxes, scores in zip(batch, *decode(predictions), strict=True):
+                own = select(boxes, scores, SCORING)
+                place = index * self.world.size + self.world.rank
+                found[place] = own._replace(boxes=self.frames[index].to_original(own.boxes))
+        shards = self.world.gather((found, losses.cpu()))
+        figures = score_coco(self.split, to_detections({k: v for own, _ in shards for k, v in own.items()})).figures
+        mean_losses = (torch.stack([own for _, own in shards]).sum(0) / len(self.split)).tolist()
+        row = {f"val/{name}": value for name, value in zip(self.criterion.names, mean_losses, strict=True)}
+        return row | {f"val/{name}": figures[name] for name in FIGURES}
+
+    def _labels(self, index: int) -> Labels:
+        boxes, own = self.own.boxes, slice(*self.starts[index : index + 2])
+        return Labels(self.frames[index].to_input(boxes.xyxy[own]), boxes.classes[own], boxes.kind[own] != Kind.OBJECT)

@@ -1,0 +1,57 @@
+"""Choosing the device and the precision."""
+
+import ctypes
+import os
+import platform
+
+import torch
+
+from detector.errors import UserError, suggest
+
+PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    """`auto`, `cpu`, `cuda`, `cuda:N` or a GPU's number. Under torchrun, `cuda` is the process's own GPU."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    number = os.environ.get("LOCAL_RANK", "0") if name == "cuda" else name.removeprefix("cuda:")
+    if not number.isdecimal():
+        raise UserError(f"Unknown device '{name}'. Use cpu, cuda or cuda:N; for several GPUs, start with torchrun.")
+    if int(number) >= torch.cuda.device_count():
+        raise UserError(f"The device '{name}' is not available: PyTorch sees {torch.cuda.device_count()} GPUs.")
+    return torch.device("cuda", int(number))
+
+
+def choose_precision(name: str, device: torch.device) -> torch.dtype:
+    """For `auto`: bfloat16 where the hardware computes in it, else float16 on a GPU and float32 on a CPU."""
+    if name != "auto":
+        if name not in PRECISIONS:
+            raise UserError(f"Unknown precision '{name}'. {suggest(name, ['auto', *PRECISIONS])}")
+        return PRECISIONS[name]
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+    native = torch.cpu._is_avx512_bf16_supported() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def autocast(device: torch.device, precision: torch.dtype) -> torch.autocast:
+    mixed = precision != torch.float32
+    # Cached casts don't survive capture in a CUDA graph, and few weights are used twice.
+    return torch.autocast(device.type, precision if mixed else None, enabled=mixed, cache_enabled=False)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def keep_freed_memory() -> None:
+    """Ask glibc to reuse large blocks. Otherwise each step maps its activations afresh, a page fault at a time."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 256 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)

@@ -1,0 +1,1 @@
+"""Scoring detections against a split, by the official protocols. NumPy only."""

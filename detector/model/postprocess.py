@@ -1,0 +1,62 @@
+"""From scored boxes to detections: a confidence threshold, then class-wise non-maximum suppression."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision.ops import nms
+
+from detector.errors import UserError
+
+_CANDIDATES_PER_DETECTION = 100  # the most that are ever compared
+
+
+class Found(NamedTuple):
+    """One image's detections, best first."""
+
+    boxes: np.ndarray  # (D, 4) float32
+    scores: np.ndarray  # (D,)
+    classes: np.ndarray  # (D,)
+
+
+@dataclass(frozen=True)
+class Selection:
+    confidence: float = 0.25
+    iou: float = 0.7
+    max_det: int = 300
+    multi_label: bool = False  # a point may give several classes, not only its best
+
+    def __post_init__(self) -> None:
+        if not (0 <= self.confidence <= 1 and 0 <= self.iou <= 1 and self.max_det >= 1):
+            raise UserError("conf and iou must be from 0 to 1, and max-det at least 1.")
+
+
+SCORING = Selection(confidence=0.001, multi_label=True)
+
+
+def select(boxes: Tensor, scores: Tensor, selection: Selection) -> Found:
+    """`boxes` is (N, 4) and `scores` (N, K), for one image."""
+    if selection.multi_label:
+        point, classes = (scores > selection.confidence).nonzero(as_tuple=True)
+    else:
+        point = (scores.amax(1) > selection.confidence).nonzero()[:, 0]
+        classes = scores[point].argmax(1)
+    scores = scores[point, classes]
+    # A box is only ever suppressed by a better one, so the best few decide alone if enough of them survive.
+    count, most = 3 * selection.max_det, min(len(scores), _CANDIDATES_PER_DETECTION * selection.max_det)
+    while True:
+        best = scores.topk(min(count, most)).indices.sort().values  # in order of point, so that ties break alike
+        kept = best[nms_by_group(boxes[point[best]].double(), scores[best].double(), classes[best], selection.iou)]
+        if len(kept) >= selection.max_det or count >= most:
+            break
+        count *= 3
+    kept = kept[: selection.max_det]
+    return Found(*(column.cpu().numpy() for column in (boxes[point[kept]], scores[kept], classes[kept])))
+
+
+def nms_by_group(boxes: Tensor, scores: Tensor, groups: Tensor, iou: float) -> Tensor:
+    """Indices that survive, best first. Groups are moved apart, so that one pass serves them all."""
+    extent = 2 * torch.cat([boxes.abs().flatten(), boxes.new_ones(1)]).max()
+    return nms(boxes + groups[:, None] * extent, scores, iou)

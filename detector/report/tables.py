@@ -1,0 +1,66 @@
+"""Rows of cells as text, CSV, Markdown and LaTeX. Users' text stays text in each."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+Rows = Sequence[Mapping[str, Any]]
+
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "Δ": r"$\Delta$", "[": "{[}", "]": "{]}"}
+_LATEX |= {sign: f"\\{sign}" for sign in "&%$#_{}"}
+
+
+def columns(rows: Rows) -> list[str]:
+    return list(dict.fromkeys(key for row in rows for key in row))
+
+
+def cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4f}"
+    return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def grid(rows: Rows) -> list[list[str]]:
+    """The header, then each row's cells."""
+    header = columns(rows)
+    return [header, *([cell(row.get(key)) for key in header] for row in rows)]
+
+
+def to_text(rows: Rows) -> str:
+    def width(text: str) -> int:
+        return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in text)
+
+    lines = [["".join(c if c.isprintable() else " " for c in text) for text in line] for line in grid(rows)]
+    widths = [max(map(width, column)) for column in zip(*lines, strict=True)]
+    gaps = [[" " * (most - width(text)) for text, most in zip(line, widths, strict=True)] for line in lines]
+    return "\n".join(
+        "  ".join([line[0] + gap[0], *(space + text for space, text in zip(gap[1:], line[1:], strict=True))])
+        for line, gap in zip(lines, gaps, strict=True)
+    )
+
+
+def to_csv(rows: Rows) -> str:
+    def inert(value: Any) -> Any:
+        # A spreadsheet would run text that starts like a formula.
+        return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r")) else value
+
+    header, text = columns(rows), io.StringIO()
+    lines = [header, *([row.get(key) for key in header] for row in rows)]
+    csv.writer(text, lineterminator="\n").writerows([inert(value) for value in line] for line in lines)
+    return text.getvalue()
+
+
+def to_markdown(rows: Rows) -> str:
+    header, *body = ([re.sub(r"([\\|<>*_`\[\]&])", r"\\\1", " ".join(text.split())) for text in line] for line in grid(rows))
+    return "".join(f"| {' | '.join(line)} |\n" for line in (header, ["---"] * len(header), *body))
+
+
+def to_latex(rows: Rows) -> str:
+    lines = grid(rows)
+    header, *body = (" & ".join(text.translate(str.maketrans(_LATEX)) for text in line) + r" \\" for line in lines)
+    opening = rf"\begin{{tabular}}{{l{'r' * (len(lines[0]) - 1)}}}"
+    return "\n".join([opening, r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}", ""])
