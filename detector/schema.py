@@ -143,4 +143,6 @@ def parse_span(span: Span) -> tuple[float, bool]:
 def check_imgsz(*sides: int) -> None:
     for side in sides:
         if side % SIZE_STEP or not SIZE_STEP <= side <= MAX_IMGSZ:
-            raise UserError(f"imgsz must be a multiple of {SIZE_STEP}, from {SIZE_STEP} to {MAX_IMGSZ}; got {side}.")
+            raise UserError(
+                f"imgsz must be a multiple of {SIZE_STEP}, from {SIZE_STEP} to {MAX_IMGSZ}; got {side}."
+            )

@@ -20,7 +20,9 @@ def clean(split: Split) -> Split:
         for index in np.flatnonzero(mask).tolist():
             image, corners = boxes.image[index], ", ".join(f"{value:.1f}" for value in boxes.xyxy[index])
             file, picture = str(split.images.label_file[image]), str(split.images.file[image])
-            problems.append(Problem("warning", kind, file, int(boxes.line[index]), f"({corners}) in {picture}", picture))
+            problems.append(
+                Problem("warning", kind, file, int(boxes.line[index]), f"({corners}) in {picture}", picture)
+            )
 
     ordered = np.sort(boxes.xyxy.reshape(-1, 2, 2), axis=1).reshape(-1, 4)
     limit = np.tile(split.images.size[boxes.image], 2)

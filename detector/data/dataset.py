@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -40,6 +41,14 @@ class Dataset:
             self._loaded[name] = self.layout.splits[name]()
         return self._loaded[name]
 
+    def classes(self) -> dict[str, int]:
+        """The classes of all splits together. One split alone may lack some, and so number them differently."""
+        splits = []
+        for name in self.names:
+            with suppress(UserError):
+                splits.append(self.split(name))
+        return shared_classes(splits)
+
     def everything(self) -> Split:
         """Each image of every split, once."""
         joined = join([self.split(name) for name in self.names])
@@ -51,7 +60,9 @@ class Dataset:
 def shared_classes(splits: Sequence[Split]) -> dict[str, int]:
     """One class list for several splits: that of a split which has every name, or else all names in order."""
     names = {name for split in splits for name in split.classes}
-    return next((split.classes for split in splits if len(split.classes) == len(names)), numbered(sorted_names(names)))
+    return next(
+        (split.classes for split in splits if len(split.classes) == len(names)), numbered(sorted_names(names))
+    )
 
 
 def join(splits: Sequence[Split]) -> Split:
@@ -61,7 +72,10 @@ def join(splits: Sequence[Split]) -> Split:
     classes = shared_classes(splits)
     splits = [split.with_classes(classes) for split in splits]
     offsets = np.cumsum([0, *map(len, splits)])
-    boxes = [split.boxes._replace(image=split.boxes.image + start) for split, start in zip(splits, offsets, strict=False)]
+    boxes = [
+        split.boxes._replace(image=split.boxes.image + start)
+        for split, start in zip(splits, offsets, strict=False)
+    ]
     problems = [problem for split in splits for problem in split.problems]
     return Split(classes, stack([split.images for split in splits]), stack(boxes), problems)
 
@@ -105,7 +119,9 @@ def _read_dataset_file(path: Path, parents: tuple[Path, ...]) -> Layout | None:
     mapped = partial(_map_classes, file, content, sources)
     if "lists" in content:
         lists = {name: file.parent / listing for name, listing in content["lists"].items()}
-        return Layout("merged", {name: lambda own=own: mapped(_listed(sources, own)) for name, own in lists.items()})  # type: ignore[misc]
+        return Layout(
+            "merged", {name: lambda own=own: mapped(_listed(sources, own)) for name, own in lists.items()}
+        )  # type: ignore[misc]
     parts: dict[str, list[tuple[Dataset, str]]] = {}
     for source in sources:
         roles = {source.layout.train: "train", source.layout.val: "val"} if source.layout.train else {}
@@ -144,7 +160,8 @@ def _map_classes(file: Path, content: Mapping[str, Any], sources: list[Dataset],
 
     region, dropped = boxes_of(ignore), int(boxes_of(drop).sum())
     boxes = split.boxes._replace(
-        classes=np.where(region, ANY_CLASS, split.boxes.classes), kind=np.where(region, Kind.DONT_CARE, split.boxes.kind)
+        classes=np.where(region, ANY_CLASS, split.boxes.classes),
+        kind=np.where(region, Kind.DONT_CARE, split.boxes.kind),
     )
     notes = [Problem("warning", "classes dropped as asked", str(file), 0, f"{dropped} boxes of {abridge(drop)}")]
     split = replace(split, boxes=boxes, problems=split.problems + notes * bool(dropped))

@@ -15,7 +15,7 @@ from detector.files import BadFile, bulk_allocation
 from detector.records import ANY_CLASS, Boxes, Images, Kind, Problem, Split, areas
 
 MAX_BOXES_PER_IMAGE = 10_000
-BAD_IMAGE, BAD_LABELS = "unreadable image", "unreadable labels"
+BAD_IMAGE, BAD_SIZE, BAD_LABELS = "unreadable image", "unreadable image of unknown size", "unreadable labels"
 
 
 class Box(NamedTuple):
@@ -85,7 +85,9 @@ def build_split(
         records = list(records)
         sizes = np.array([_measure(record) for record in records], np.int64).reshape(-1, 2)
         boxes = [box for record in records for box in record.boxes]
-        numbers = np.fromiter(chain.from_iterable(box[1:] for box in boxes), float).reshape(-1, len(Box._fields) - 1)
+        numbers = np.fromiter(chain.from_iterable(box[1:] for box in boxes), float).reshape(
+            -1, len(Box._fields) - 1
+        )
     xyxy, (line, kind, box_area, area, truncation, occlusion) = numbers[:, :4], numbers[:, 4:].T.copy()
     image = np.repeat(np.arange(len(records)), [len(record.boxes) for record in records])
     relative = np.array([record.relative for record in records], bool)[:, None]
@@ -97,11 +99,23 @@ def build_split(
         classes = numbered(sorted_names(box.name for box in boxes if box.kind != Kind.DONT_CARE))
     position = numbered(classes)
     labels = np.array([ANY_CLASS if box.kind == Kind.DONT_CARE else position[box.name] for box in boxes], np.int64)
-    files, label_files = (np.array([getattr(record, key) for record in records], str) for key in ("image", "label_file"))
+    files, label_files = (
+        np.array([getattr(record, key) for record in records], str) for key in ("image", "label_file")
+    )
     return Split(
         dict(classes),
         Images(files, label_files, _ids(records), sizes),
-        Boxes(image, xyxy, labels, kind.astype(np.uint8), box_area, area, truncation, occlusion, line.astype(np.int64)),
+        Boxes(
+            image,
+            xyxy,
+            labels,
+            kind.astype(np.uint8),
+            box_area,
+            area,
+            truncation,
+            occlusion,
+            line.astype(np.int64),
+        ),
         [*problems, *(problem for record in records for problem in record.problems)],
     )
 
@@ -122,7 +136,8 @@ def _measure(record: Record) -> tuple[int, int]:
         if not header.complete:
             read_image(record.image)
     except BadFile as error:
-        record.fail(BAD_IMAGE, error)
+        # Scoring detections needs no pixels, but labels in shares mean nothing without the size.
+        record.fail(BAD_SIZE if record.relative else BAD_IMAGE, error)
         return record.size or (0, 0)
     size = header.width, header.height
     if record.size and record.size != size:

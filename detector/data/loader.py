@@ -1,7 +1,7 @@
 """Training batches. Each is a function of (seed, epoch, sample), so the number of workers changes nothing."""
 
 import signal
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import cv2
@@ -55,9 +55,16 @@ class Batches(Dataset[Any]):
         self._build_augmentations()
 
     def __getitem__(self, request: Request) -> Batch:
-        images = torch.empty(len(self.own_slots), request.size, request.size, 3, dtype=torch.uint8)
-        labels = [self._sample(*draw, request, out) for draw, out in zip(self.draws(request), images.numpy(), strict=True)]
+        images, labels = self.samples(request)
         return Batch(images, self.pack(labels, (request.size, request.size)))
+
+    def samples(self, request: Request) -> tuple[torch.Tensor, list[Labels]]:
+        images = torch.empty(len(self.own_slots), request.size, request.size, 3, dtype=torch.uint8)
+        labels = [
+            self._sample(*draw, request, out)
+            for draw, out in zip(self.draws(request), images.numpy(), strict=True)
+        ]
+        return images, labels
 
     def draws(self, request: Request) -> Iterator[tuple[Plan, np.random.Generator]]:
         """Each sample's plan, with the generator that it came from."""
@@ -67,7 +74,10 @@ class Batches(Dataset[Any]):
         for slot in self.own_slots:
             position = request.step * self.batch + slot
             rng = np.random.default_rng([self.seed, request.epoch, _SAMPLE, position])
-            yield self.planner.plan(self._order[1][position % len(self.store)], request.size, request.mosaic, rng), rng
+            yield (
+                self.planner.plan(self._order[1][position % len(self.store)], request.size, request.mosaic, rng),
+                rng,
+            )
 
     def _sample(self, plan: Plan, rng: np.random.Generator, request: Request, out: np.ndarray) -> Labels:
         def painted(plan: Plan, image: np.ndarray) -> Sample:
@@ -75,7 +85,9 @@ class Batches(Dataset[Any]):
             return Sample(image, plan.labels)
 
         def another() -> Sample:
-            return painted(self.planner.plan(int(rng.integers(len(self.store))), request.size, True, rng), np.empty_like(out))
+            return painted(
+                self.planner.plan(int(rng.integers(len(self.store))), request.size, True, rng), np.empty_like(out)
+            )
 
         sample = painted(plan, out)
         for augmentation in self.augmentations if request.mosaic else ():
@@ -85,7 +97,9 @@ class Batches(Dataset[Any]):
         return sample.labels
 
     def _build_augmentations(self) -> None:
-        self.augmentations = [registry.build("augmentation", spec, "augment.extra") for spec in self.planner.config.extra]
+        self.augmentations = [
+            registry.build("augmentation", spec, "augment.extra") for spec in self.planner.config.extra
+        ]
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker can only make a plugin's objects after it has run the plugin's file.
@@ -116,8 +130,12 @@ def _start_worker(_: int) -> None:
 
 
 def load(
-    answer: Callable[[Request], Any], requests: Iterable[Request], workers: int, pin: bool = False, start: str | None = None
-) -> Iterator[tuple[Request, Any]]:
+    answer: Callable[[Request], Any],
+    requests: Iterable[Request],
+    workers: int,
+    pin: bool = False,
+    start: str | None = None,
+) -> Generator[tuple[Request, Any], None, None]:
     """Answer requests in order, ahead of time in `workers` processes, started by the method `start`."""
     loader = DataLoader(
         _Answers(answer),

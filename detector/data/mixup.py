@@ -23,4 +23,6 @@ class MixUp:
         if rng.random() >= self.probability:
             return sample
         other, share = another(), rng.beta(self.alpha, self.alpha)
-        return Sample(cv2.addWeighted(sample.image, share, other.image, 1 - share, 0), stack([sample.labels, other.labels]))
+        return Sample(
+            cv2.addWeighted(sample.image, share, other.image, 1 - share, 0), stack([sample.labels, other.labels])
+        )

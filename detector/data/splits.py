@@ -33,7 +33,9 @@ def choose_splits(dataset: Dataset, config: DataConfig) -> tuple[str, str]:
     preferred = [config.train or dataset.layout.train, *(name for name in ("train", "trainval") if name in names)]
     train = next(filter(None, preferred), names[0] if len(names) == 1 else None)
     if train is None:
-        raise BadFile(dataset.path, f"has no training split among {', '.join(names)}. Name one with data.train=NAME.")
+        raise BadFile(
+            dataset.path, f"has no training split among {', '.join(names)}. Name one with data.train=NAME."
+        )
     if not config.val and config.train == "trainval" and val == "val":
         val = "test" if "test" in names else HOLDOUT
     return train, val
@@ -47,7 +49,9 @@ def training_data(dataset: Dataset, config: DataConfig, seed: int) -> TrainingDa
     if not config.skip_broken:
         refuse_errors(errors, "To train without the images concerned, add data.skip_broken=true.")
     for name, split in splits.items():
-        splits[name] = split.take(~np.isin(split.images.file, [error.image for error in errors])) if errors else split
+        splits[name] = (
+            split.take(~np.isin(split.images.file, [error.image for error in errors])) if errors else split
+        )
         if not len(splits[name]):
             raise BadFile(dataset.path, f"the split '{name}' is empty: it has no usable image")
     classes = shared_classes(list(splits.values()))
@@ -114,7 +118,9 @@ def image_keys(split: Split) -> list[str]:
     return [f"{os.path.basename(file)} {os.path.getsize(file)}" for file in split.images.file.tolist()]
 
 
-def scoring_split(dataset: Dataset, name: str | None, trained_with: str = "", held_out: Sequence[str] = ()) -> tuple[str, Split]:
+def scoring_split(
+    dataset: Dataset, name: str | None, trained_with: str = "", held_out: Sequence[str] = ()
+) -> tuple[str, Split]:
     """The split to score and its name. `trained_with` and `held_out` are a checkpoint's record of its validation."""
     if name in dataset.names or name not in (None, "val", HOLDOUT):
         assert name is not None

@@ -15,4 +15,6 @@ def onnxruntime() -> ModuleType:
 
 
 def openvino() -> ModuleType:
+    # Importing it reports to Intel, unless this package is missing.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     return require("openvino", "openvino")

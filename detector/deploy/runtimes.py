@@ -1,6 +1,7 @@
 """Running a model. Every runtime takes (B, H, W, 3) uint8 RGB and gives each image's boxes and class scores."""
 
 import copy
+import re
 import zipfile
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from detector.hardware import autocast, choose_device, choose_precision
 from detector.model import Detector, to_input
 from detector.model.sparse import Candidates, candidates
 
+TENSORRT_MAX_BATCH = 16
+
 
 class Runtime:
     info: ModelInfo
@@ -26,7 +29,7 @@ class Runtime:
 
     def __call__(self, images: Tensor, confidence: float) -> Candidates:
         """Points that score no more than `confidence` may be left out."""
-        output = self.run(images).float()
+        output = self.run(images)[0]
         if self.info.nms:
             scores = F.one_hot(output[:, 6].long(), len(self.info.classes)) * output[:, 5:6]
             return [(output[own, 1:5], scores[own]) for own in (output[:, 0] == i for i in range(len(images)))]
@@ -34,14 +37,19 @@ class Runtime:
         kept = (points[:, own].T for points, own in zip(output, passing, strict=True))
         return [(from_centre_size(own[:, :4]), own[:, 4:]) for own in kept]
 
-    def run(self, images: Tensor) -> Tensor:
-        """An exported graph's own output."""
+    def run(self, images: Tensor) -> list[Tensor]:
+        """An exported graph's own outputs."""
         raise NotImplementedError
 
 
 class TorchRuntime(Runtime):
     def __init__(
-        self, model: Detector, info: ModelInfo, device: torch.device, precision: str = "float32", cuda_graph: bool = False
+        self,
+        model: Detector,
+        info: ModelInfo,
+        device: torch.device,
+        precision: str = "float32",
+        cuda_graph: bool = False,
     ) -> None:
         self.unfused, self.info, self.device = model, info, device
         self.model = copy.deepcopy(model).fuse().channels_last(device)
@@ -65,7 +73,9 @@ class OnnxRuntime(Runtime):
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
         options.add_session_config_entry("session.force_spinning_stop", "1")  # NMS needs the cores next
         providers: list[object] = ["CPUExecutionProvider"]
-        if (chosen := choose_device(device)).type == "cuda" and "CUDAExecutionProvider" in library.get_available_providers():
+        if (
+            chosen := choose_device(device)
+        ).type == "cuda" and "CUDAExecutionProvider" in library.get_available_providers():
             providers.insert(0, ("CUDAExecutionProvider", {"device_id": chosen.index}))
         try:
             self.session = library.InferenceSession(read_bytes(path), options, providers=providers)
@@ -75,9 +85,9 @@ class OnnxRuntime(Runtime):
             raise BadFile(path, f"ONNX Runtime cannot load it: {error}") from error
         self.info = ModelInfo.from_json(self.session.get_modelmeta().custom_metadata_map.get(KEY), path)
 
-    def run(self, images: Tensor) -> Tensor:
+    def run(self, images: Tensor) -> list[Tensor]:
         planes = np.ascontiguousarray(images.numpy().transpose(0, 3, 1, 2)) * np.float32(1 / 255)
-        return torch.from_numpy(self.session.run(None, {"images": planes})[0])
+        return [torch.from_numpy(output) for output in self.session.run(None, {"images": planes})]
 
 
 class OpenVinoRuntime(Runtime):
@@ -92,14 +102,16 @@ class OpenVinoRuntime(Runtime):
             model = self.core.read_model(path)
         except RuntimeError as error:
             raise BadFile(path, "OpenVINO cannot load it; it needs its .bin file beside it") from error
-        self.info = ModelInfo.from_json(model.get_rt_info([KEY]).astype(str) if model.has_rt_info([KEY]) else None, path)
+        self.info = ModelInfo.from_json(
+            model.get_rt_info([KEY]).astype(str) if model.has_rt_info([KEY]) else None, path
+        )
         steps = self.library.preprocess.PrePostProcessor(model)
         steps.input().tensor().set_element_type(self.library.Type.u8).set_layout(self.library.Layout("NHWC"))
         steps.input().model().set_layout(self.library.Layout("NCHW"))
         steps.input().preprocess().convert_element_type(self.library.Type.f32).scale(255.0)
         self.model = steps.build()
 
-    def run(self, images: Tensor) -> Tensor:
+    def run(self, images: Tensor) -> list[Tensor]:
         outputs = []
         for index, image in enumerate(images.numpy()[:, None]):
             if image.shape not in self.requests:
@@ -108,11 +120,13 @@ class OpenVinoRuntime(Runtime):
                 self.model.reshape(list(image.shape))
                 # Left alone it would choose bfloat16 on some CPUs, and boxes would move by pixels.
                 settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-                self.requests[image.shape] = self.core.compile_model(self.model, "CPU", settings).create_infer_request()
-            outputs.append(torch.from_numpy(self.requests[image.shape].infer(image, share_inputs=True)[0]))
+                self.requests[image.shape] = self.core.compile_model(
+                    self.model, "CPU", settings
+                ).create_infer_request()
+            outputs.append(list(map(torch.from_numpy, self.requests[image.shape].infer(image).to_tuple())))
             if self.info.nms:
-                outputs[-1][:, 0] = index
-        return torch.cat(outputs)
+                outputs[-1][0][:, 0] = index
+        return [torch.cat(parts) for parts in zip(*outputs, strict=True)]
 
 
 class ProgramRuntime(Runtime):
@@ -121,16 +135,27 @@ class ProgramRuntime(Runtime):
     def __init__(self, path: Path, device: str) -> None:
         from torch.export.passes import move_to_device_pass
 
-        from detector.deploy.pt2 import read_info
-
         try:
-            self.info, self.device = read_info(path), choose_device(device)
+            self.info, self.device = ModelInfo.from_json(_vetted_metadata(path), path), choose_device(device)
             self.module = move_to_device_pass(torch.export.load(path), self.device).module()
         except (zipfile.BadZipFile, RuntimeError) as error:
             raise BadFile(path, "not a .pt2 file that this version of PyTorch can load") from error
 
-    def run(self, images: Tensor) -> Tensor:
-        return self.module(to_input(images.to(self.device)))
+    def run(self, images: Tensor) -> list[Tensor]:
+        return list(self.module(to_input(images.to(self.device))))
+
+
+def _vetted_metadata(path: Path) -> bytes | None:
+    """PyTorch unpickles, executes or links parts of a .pt2 file as it loads. Ours have no such parts."""
+    with zipfile.ZipFile(path) as archive:
+        members = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
+    for name, data in members.items():
+        described_code = name.endswith(".json") and re.search(
+            rb'"use_pickle":\s*true|"guards_code":\s*\[\s*"', data
+        )
+        if described_code or (data and re.search(r"\.pt$|aotinductor|_obj_", name)):
+            raise BadFile(path, f"refused, because loading its part '{name}' could run code")
+    return members.get(f"extra/{KEY}")
 
 
 class TensorRtRuntime(Runtime):
@@ -145,10 +170,12 @@ class TensorRtRuntime(Runtime):
             self.runtime = library.Runtime(library.Logger(library.Logger.WARNING))
             self.engine = self.runtime.deserialize_cuda_engine(data[end:])
             if self.engine is None:
-                raise BadFile(path, "TensorRT cannot load it; an engine only runs on the GPU and version that built it")
+                raise BadFile(
+                    path, "TensorRT cannot load it; an engine only runs on the GPU and version that built it"
+                )
             self.context = self.engine.create_execution_context()
 
-    def run(self, images: Tensor) -> Tensor:
+    def run(self, images: Tensor) -> list[Tensor]:
         outputs = []
         for planes in to_input(images.to(self.device)).contiguous().split(TENSORRT_MAX_BATCH):
             if not self.context.set_input_shape("images", tuple(planes.shape)):
@@ -157,10 +184,9 @@ class TensorRtRuntime(Runtime):
             self.context.set_tensor_address("images", planes.data_ptr())
             self.context.set_tensor_address("output0", outputs[-1].data_ptr())
             self.context.execute_async_v3(torch.cuda.current_stream(self.device).cuda_stream)
-        return torch.cat(outputs)
+        return [torch.cat(outputs)]
 
 
-TENSORRT_MAX_BATCH = 16
 _BY_SUFFIX = {".onnx": OnnxRuntime, ".xml": OpenVinoRuntime, ".pt2": ProgramRuntime, ".engine": TensorRtRuntime}
 
 

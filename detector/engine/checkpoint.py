@@ -33,12 +33,19 @@ class Checkpoint:
     training: dict[str, Any] | None = None  # what resuming needs; only last.pt has it
 
     def to_bytes(self) -> memoryview:
-        content = {"format": FORMAT, "version": __version__, **vars(self), "config": dataclasses.asdict(self.config)}
+        content = {
+            "format": FORMAT,
+            "version": __version__,
+            **vars(self),
+            "config": dataclasses.asdict(self.config),
+        }
         torch.save(content, buffer := io.BytesIO())
         return buffer.getbuffer()
 
     def info(self) -> ModelInfo:
-        return ModelInfo(self.classes, [self.config.train.imgsz] * 2, val_split=self.val_split, held_out=self.held_out)
+        return ModelInfo(
+            self.classes, [self.config.train.imgsz] * 2, val_split=self.val_split, held_out=self.held_out
+        )
 
     def build_model(self) -> Detector:
         with torch.random.fork_rng([]):
@@ -69,7 +76,9 @@ def load_checkpoint(path: PathLike) -> Checkpoint:
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise BadFile(path, "not a checkpoint of detector or of Ultralytics YOLOv8")
     if content["format"] > FORMAT:
-        raise BadFile(path, f"has format {content['format']}, and this version reads up to {FORMAT}; upgrade detector")
+        raise BadFile(
+            path, f"has format {content['format']}, and this version reads up to {FORMAT}; upgrade detector"
+        )
     try:
         fields = {field.name: content[field.name] for field in dataclasses.fields(Checkpoint)}
         return Checkpoint(**fields | {"config": config_from_dict(fields["config"])})

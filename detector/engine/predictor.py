@@ -1,8 +1,9 @@
 """The one predictor: any checkpoint or exported file, behind the same pre- and post-processing."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike as OsPath
 from pathlib import Path
 from typing import Any, overload
@@ -20,7 +21,8 @@ from detector.engine.tiles import merge_views, tile_windows
 from detector.errors import UserError
 from detector.files import PathLike
 from detector.hardware import choose_device, keep_freed_memory
-from detector.model.postprocess import Found, Selection, select
+from detector.model.cost import stage_costs
+from detector.model.postprocess import SCORING, Found, Selection, select
 from detector.records import Detections, stack
 from detector.report.drawing import draw_boxes
 from detector.schema import SIZE_STEP, check_imgsz
@@ -76,7 +78,21 @@ class Predictor:
         return results if several else results[0]
 
     def detect(self, images: Sequence[np.ndarray]) -> list[Found]:
-        return [self._detect_in_tiles(image, self.tile) for image in images] if self.tile else self._detect_whole(images)
+        return (
+            [self._detect_in_tiles(image, self.tile) for image in images]
+            if self.tile
+            else self._detect_whole(images)
+        )
+
+    def cost(self) -> dict[str, Any]:
+        """Parameters, and GFLOPs on one image that fills `imgsz`."""
+        info, (width, height) = self.runtime.info, self.imgsz.tolist()
+        if isinstance(self.runtime, TorchRuntime):
+            return stage_costs(self.runtime.unfused, height, width)["total"]._asdict()
+        return {
+            "parameters": info.parameters,
+            "gflops": (info.gflops or 0) * width * height / math.prod(info.imgsz),
+        }
 
     def frame(self, size: np.ndarray) -> Letterbox:
         return Letterbox.plan(size, self.imgsz, self.runtime.info.fixed)
@@ -96,11 +112,21 @@ class Predictor:
         return merge_views(self._detect_whole([image[y1:y2, x1:x2] for x1, y1, x2, y2 in windows]), windows)
 
 
-def open_runtime(weights: PathLike, device: str = "auto", precision: str = "float32", cuda_graph: bool = False) -> Runtime:
+def open_runtime(
+    weights: PathLike, device: str = "auto", precision: str = "float32", cuda_graph: bool = False
+) -> Runtime:
     if runtime := open_exported(Path(weights), device):
         return runtime
     checkpoint = load_checkpoint(weights)
     return TorchRuntime(checkpoint.build_model(), checkpoint.info(), choose_device(device), precision, cuda_graph)
+
+
+def open_for_scoring(
+    weights: PathLike, max_det: int | None, imgsz: int | None = None, tile: int | None = None, device: str = "auto"
+) -> Predictor:
+    return Predictor(
+        open_runtime(weights, device), replace(SCORING, max_det=max_det or SCORING.max_det), imgsz, tile
+    )
 
 
 def load(
@@ -130,14 +156,20 @@ def to_rgb(picture: Picture) -> np.ndarray:
         picture = np.asarray(picture if picture.mode.startswith("I;16") else picture.convert("RGB"))
     if isinstance(picture, np.ndarray) and picture.dtype.kind == "u" and picture.dtype.itemsize == 2:
         picture = (picture >> 8).astype(np.uint8)
-    valid = isinstance(picture, np.ndarray) and picture.dtype == np.uint8 and picture.size and picture.ndim in (2, 3)
+    valid = (
+        isinstance(picture, np.ndarray) and picture.dtype == np.uint8 and picture.size and picture.ndim in (2, 3)
+    )
     if not valid or picture.shape[2:] not in ((), (1,), (3,), (4,)):
-        given = f"{picture.dtype} of shape {picture.shape}" if hasattr(picture, "shape") else type(picture).__name__
+        given = (
+            f"{picture.dtype} of shape {picture.shape}" if hasattr(picture, "shape") else type(picture).__name__
+        )
         raise UserError(f"Expected a path, a PIL image or an (H, W, 3) uint8 RGB array; got {given}.")
     return picture[..., :3] if picture.shape[2:] in ((3,), (4,)) else cv2.cvtColor(picture, cv2.COLOR_GRAY2RGB)
 
 
-def batches_by_shape(frames: Sequence[Letterbox], device: torch.device, most: int | None = None) -> Iterator[list[int]]:
+def batches_by_shape(
+    frames: Sequence[Letterbox], device: torch.device, most: int | None = None
+) -> Iterator[list[int]]:
     """Batches of images that pad to the same shape, so that an image's result doesn't depend on its company."""
     groups = defaultdict(list)
     for index, frame in enumerate(frames):
@@ -148,5 +180,8 @@ def batches_by_shape(frames: Sequence[Letterbox], device: torch.device, most: in
 
 
 def to_detections(found: Mapping[int, Found]) -> Detections:
-    parts = [Detections.of([image] * len(own.scores), own.boxes, own.classes, own.scores) for image, own in sorted(found.items())]
+    parts = [
+        Detections.of([image] * len(own.scores), own.boxes, own.classes, own.scores)
+        for image, own in sorted(found.items())
+    ]
     return stack([Detections.of([], [], [], []), *parts])

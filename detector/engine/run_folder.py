@@ -2,8 +2,9 @@
 
 import platform
 import subprocess
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -27,17 +28,27 @@ def refuse_used(path: PathLike) -> None:
         raise BadFile(path, f"is not empty, and a run never overwrites anything. Choose another --out{resume}.")
 
 
+@contextmanager
+def claim(path: Path) -> Iterator[None]:
+    """Hold a folder against other processes. The lock goes with the process, however that ends."""
+    lock = FileLock(path / ".lock")
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout as error:
+        raise BadFile(path, "another run is using this folder") from error
+    except OSError as error:
+        raise BadFile(path, f"cannot be written: {error.strerror}") from error
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 class RunFolder:
-    def __init__(self, path: PathLike, fresh: bool) -> None:
-        self.path = Path(path)
-        self._lock = FileLock(self.path / ".lock")
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire(blocking=False)
-        except Timeout as error:
-            raise BadFile(path, "another run is using this folder") from error
-        except OSError as error:
-            raise BadFile(path, f"cannot be written: {error.strerror}") from error
+    def __init__(self, path: Path, fresh: bool) -> None:
+        """The caller must have claimed `path`."""
+        self.path = path
         if fresh:
             refuse_used(path)
         for leftover in self.path.glob(".*.partial.*"):
@@ -93,7 +104,6 @@ class RunFolder:
             if self._board:
                 with suppress(OSError):  # on a full disk, the checkpoint's error is the one to report
                     self._board.close()
-            self._lock.release()
 
 
 def _provenance() -> dict[str, Any]:

@@ -42,7 +42,9 @@ class Step:
         if any(parameter.requires_grad for parameter in self.criterion.parameters()):
             raise UserError("A loss term or assigner cannot have trainable parameters; put them in the head.")
         self.ema = EMA(model, settings.ema_decay, settings.ema_ramp)
-        self.optimizer = registry.build("optimizer", config.optimizer, "optimizer", model=model, precision=self.precision)
+        self.optimizer = registry.build(
+            "optimizer", config.optimizer, "optimizer", model=model, precision=self.precision
+        )
         self.peak_rates = [float(group["lr"]) for group in self.optimizer.param_groups]
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.precision == torch.float16)
         self.steps_per_update = max(round(settings.accumulate_to / batch), 1)
@@ -77,7 +79,9 @@ class Step:
         try:
             terms = self._gradients(images, Targets(*targets))
         except torch._dynamo.exc.TorchDynamoException as error:
-            log.warning("Compilation failed, so training goes on without it: %s", str(error).strip().splitlines()[0])
+            log.warning(
+                "Compilation failed, so training goes on without it: %s", str(error).strip().splitlines()[0]
+            )
             self._network, self._loss = self._eager
             terms = self._gradients(images, Targets(*targets))
         if update:

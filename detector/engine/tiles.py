@@ -59,7 +59,9 @@ def merge_views(views: Sequence[Found], windows: Sequence[Window]) -> Found:
             continue
         kept.append(leader)
         merged.append(box)
-        scores.append(found.scores[[own for own in members if rank[own] > 0 and rank[leader] > 0 or not cut[own]]].max())
+        scores.append(
+            found.scores[[own for own in members if (rank[own] > 0 and rank[leader] > 0) or not cut[own]]].max()
+        )
     result = Found(np.array(merged).reshape(-1, 4), np.array(scores, np.float32), found.classes[kept])
     return rows(result, np.argsort(-result.scores, kind="stable"))
 
@@ -69,11 +71,16 @@ def _seen_whole_elsewhere(box: np.ndarray, frames: np.ndarray, margin: np.ndarra
     return bool((clear | (frames[1:] == frames[0])).all(1).any())
 
 
-def _partners(boxes: np.ndarray, classes: np.ndarray, view: np.ndarray, frames: np.ndarray) -> dict[int, list[tuple[float, int]]]:
+def _partners(
+    boxes: np.ndarray, classes: np.ndarray, view: np.ndarray, frames: np.ndarray
+) -> dict[int, list[tuple[float, int]]]:
     """For each box, the (IoU, index) of the other views' boxes that may be the same object."""
     partners, members = defaultdict(list), [np.flatnonzero(view == index) for index in range(len(frames))]
     for first, second in combinations(range(len(frames)), 2):
-        low, high = np.maximum(frames[first, :2], frames[second, :2]), np.minimum(frames[first, 2:], frames[second, 2:])
+        low, high = (
+            np.maximum(frames[first, :2], frames[second, :2]),
+            np.minimum(frames[first, 2:], frames[second, 2:]),
+        )
         if (low >= high).any():
             continue
         sides = []

@@ -2,9 +2,10 @@
 
 import hashlib
 import logging
+import shlex
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -22,10 +23,10 @@ from detector.data.splits import HOLDOUT, TrainingData, image_keys, training_dat
 from detector.data.store import ImageStore, free_shared_memory, machine_memory
 from detector.engine.checkpoint import Checkpoint, load_checkpoint
 from detector.engine.distributed import World, join_world
-from detector.engine.run_folder import Row, RunFolder, refuse_used
+from detector.engine.run_folder import Row, RunFolder, claim, refuse_used
 from detector.engine.schedule import Position, Schedule, TimedSchedule
 from detector.engine.step import Step
-from detector.engine.trainer import Progress, Trainer
+from detector.engine.trainer import Diverged, Progress, Trainer
 from detector.engine.validate import Validator
 from detector.errors import UserError
 from detector.files import BadFile, PathLike
@@ -68,7 +69,9 @@ def train(
     flags = [f"train.{key}={value}" for key, value in settings.items() if value is not None]
     flags += ["train.minutes=null"] * (settings.get("epochs") is not None and settings.get("minutes") is None)
     names = config if isinstance(config, list | tuple) else [config]
-    return _run(load_config(names, [*flags, *overrides], own_model), data, Path(out), start, None, on_epoch, started)
+    return _run(
+        load_config(names, [*flags, *overrides], own_model), data, Path(out), start, None, on_epoch, started
+    )
 
 
 def resume(
@@ -119,18 +122,52 @@ def _run(
         trainer, batches = _assemble(config, data, model, progress, device, world, started, say)
         if resumed and start and start.training:
             trainer.step.load_state_dict(start.training["step"], start.weights)
+        folder = None
         with world.failing_together():
-            folder = stack.enter_context(closing(RunFolder(out, fresh=not resumed))) if world.leads else None
-            if folder:
-                facts = {"data": progress.data, "train": data.train_name, "val": data.val_name, "processes": world.size}
-                facts |= {"classes": data.train.names, "device": str(device), "precision": str(trainer.step.precision)}
+            if world.leads:
+                stack.enter_context(claim(out))
+                folder = stack.enter_context(closing(RunFolder(out, fresh=not resumed)))
+                facts = {
+                    "data": progress.data,
+                    "train": data.train_name,
+                    "val": data.val_name,
+                    "processes": world.size,
+                }
+                facts |= {
+                    "classes": data.train.names,
+                    "device": str(device),
+                    "precision": str(trainer.step.precision),
+                }
                 folder.begin(trainer.checkpoint(resumable=True), progress.history, facts)
-        trainer.fit(stack.enter_context(closing(batches)), folder, on_epoch)  # type: ignore[type-var]
+        with _offering_resume(out), closing(batches):
+            trainer.fit(batches, folder, on_epoch)
         if folder:
             plot_training(progress.history, out / "curves.png")
     assert progress.best is not None
     say(f"Best mAP {progress.best['val/map']:.4f} (mAP50 {progress.best['val/map50']:.4f}), in {out / 'best.pt'}")
     return progress.best
+
+
+@contextmanager
+def _offering_resume(out: Path) -> Iterator[None]:
+    advice = f"{out / 'last.pt'} is whole. To go on from it: detector train --resume {shlex.quote(str(out))}"
+    try:
+        yield
+    except Diverged:
+        raise
+    except (KeyboardInterrupt, UserError, OSError) as error:
+        error.add_note(advice)
+        raise
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise UserError(
+                "The device ran out of memory. Start again with a smaller --batch or --imgsz."
+            ) from error
+        if "DataLoader worker" not in str(error):  # PyTorch has no type for it
+            raise
+        raise UserError(
+            f"A loader process died, perhaps for lack of memory; fewer --workers need less.\n{advice}"
+        ) from error
 
 
 def _progress(dataset: Dataset, data: TrainingData, resumed: Progress | None, out: Path) -> Progress:
@@ -152,13 +189,17 @@ def _progress(dataset: Dataset, data: TrainingData, resumed: Progress | None, ou
 
 def _describe(data: TrainingData) -> str:
     parts = (("Training", data.train_name, data.train), ("validating", data.val_name, data.val))
-    sizes = "; ".join(f"{verb} on '{name}' ({len(own):,} images, {len(own.boxes.image):,} boxes)" for verb, name, own in parts)
+    sizes = "; ".join(
+        f"{verb} on '{name}' ({len(own):,} images, {len(own.boxes.image):,} boxes)" for verb, name, own in parts
+    )
     notes = summarise(data.problems)
     header = ["Repaired or left out (`detector check-data` lists each):"] * bool(notes)
     return "\n".join([f"{sizes}; {len(data.train.classes)} classes.", *header, *(f"  {note}" for note in notes)])
 
 
-def _model(config: Config, classes: list[str], start: Checkpoint | None, resuming: bool, say: Callable[[str], None]) -> Detector:
+def _model(
+    config: Config, classes: list[str], start: Checkpoint | None, resuming: bool, say: Callable[[str], None]
+) -> Detector:
     torch.manual_seed(config.train.seed)
     model = Detector(config.model, len(classes), initialise=not resuming)
     if start and not resuming:
@@ -178,7 +219,7 @@ def _assemble(
     world: World,
     started: float,
     say: Callable[[str], None],
-) -> tuple[Trainer, Iterator[tuple[Request, Batch]]]:
+) -> tuple[Trainer, Generator[tuple[Request, Batch], None, None]]:
     settings = config.train
     if settings.batch % world.size:
         raise UserError(f"The batch of {settings.batch} must divide evenly among the {world.size} processes.")
@@ -187,27 +228,41 @@ def _assemble(
         raise UserError("Batch norm cannot train on one image of 32 px. Raise the batch or imgsz.")
     step = Step(model, config, device, world, batch)
     workers = _workers(settings, device, world)
-    budget = (machine_memory() / 2 if config.data.store_gb is None else config.data.store_gb * 2**30) / world.on_this_machine
+    budget = (
+        machine_memory() / 2 if config.data.store_gb is None else config.data.store_gb * 2**30
+    ) / world.on_this_machine
     pack = partial(pack_targets, strides=model.strides, tiny_boxes=config.loss.tiny_boxes)
     with world.failing_together():
         store = ImageStore(data.train.images, settings.imgsz, budget, shared=workers > 0)
-        validator = Validator(data.val, config, pack, device, world, budget - store.bytes * (store.pixels is not None))
+        validator = Validator(
+            data.val, config, pack, device, world, budget - store.bytes * (store.pixels is not None)
+        )
     source = Batches(data.train, store, config.augment, pack, batch, settings.seed, world.rank, world.size)
 
     epoch, schedule = len(progress.history), Schedule(config, source.steps)
     if settings.minutes:
-        schedule = TimedSchedule(config, source.steps, started + 60 * settings.minutes, Position(epoch, progress.done))
-    long_run = settings.minutes >= 20 if settings.minutes else source.steps * settings.epochs >= STEPS_THAT_REPAY_COMPILING
+        schedule = TimedSchedule(
+            config, source.steps, started + 60 * settings.minutes, Position(epoch, progress.done)
+        )
+    long_run = (
+        settings.minutes >= 20
+        if settings.minutes
+        else source.steps * settings.epochs >= STEPS_THAT_REPAY_COMPILING
+    )
     painter = DevicePainter.if_possible(source, device) if settings.paint_on_device else None
     if settings.compile.lower() == "true" or (settings.compile == "auto" and long_run):
         step.compile()
         if painter:
             painter.compile()
-    batches = load(painter.plan if painter else source.__getitem__, schedule.requests(epoch), workers, device.type == "cuda")
+    batches = load(
+        painter.plan if painter else source.__getitem__, schedule.requests(epoch), workers, device.type == "cuda"
+    )
     if painter:
         batches = ((request, painter.paint(plans, request.size)) for request, plans in batches)
     where = "decoded as they are read" if store.pixels is None else f"kept in {store.bytes / 2**20:,.0f} MB"
-    say(f"Device {device}, {str(step.precision).removeprefix('torch.')}, batch {batch}, {workers} workers; images {where}.")
+    say(
+        f"Device {device}, {str(step.precision).removeprefix('torch.')}, batch {batch}, {workers} workers; images {where}."
+    )
     held_out = image_keys(data.val) if data.val_name == HOLDOUT else []
     template = Checkpoint(config, data.train.names, {}, val_split=data.val_name, held_out=held_out)
     return Trainer(step, schedule, validator, world, progress, template, started), batches

@@ -29,6 +29,10 @@ DIVERGED_RATIO = 100  # of an epoch's loss to the first epoch's
 _CLOSING_SECONDS = 2.5  # for the last checkpoint, the plots and the interpreter's exit
 
 
+class Diverged(UserError):
+    """Resuming would only diverge again."""
+
+
 @dataclass
 class Progress:
     """What the loop itself must remember to resume."""
@@ -66,7 +70,10 @@ class Trainer:
         return replace(self.template, weights=weights, epoch=epoch, training=training)
 
     def fit(
-        self, batches: Iterator[tuple[Request, Batch]], folder: RunFolder | None, on_epoch: Callable[[Row], Any] | None
+        self,
+        batches: Iterator[tuple[Request, Batch]],
+        folder: RunFolder | None,
+        on_epoch: Callable[[Row], Any] | None,
     ) -> None:
         """Only the leading process has a `folder`."""
         progress = self.progress
@@ -94,7 +101,9 @@ class Trainer:
         seed = hash((self.template.config.train.seed, epoch, self.world.rank))
         torch.manual_seed(seed)  # for blocks that draw random numbers, such as dropout
         total = torch.zeros(len(step.criterion.names), device=step.device)
-        with tqdm(range(steps), f"epoch {epoch + 1}", leave=False, disable=None if self.world.leads else True) as bar:
+        with tqdm(
+            range(steps), f"epoch {epoch + 1}", leave=False, disable=None if self.world.leads else True
+        ) as bar:
             for index in bar:
                 began = time.monotonic()
                 request, batch = next(batches)
@@ -107,7 +116,9 @@ class Trainer:
                 self.progress.done = schedule.position(epoch, index + 1).progress
                 if self.progress.done >= 1:
                     break
-        buffers = [own for model in (step.model, step.ema.model) for own in model.buffers() if own.is_floating_point()]
+        buffers = [
+            own for model in (step.model, step.ema.model) for own in model.buffers() if own.is_floating_point()
+        ]
         self.world.average([total, *buffers])
         losses = zip(step.criterion.names, (total / (index + 1)).tolist(), strict=True)
         row: Row = {"epoch": epoch + 1, "imgsz": request.size, "lr": step.peak_rates[0] * lr_factor}
@@ -135,10 +146,13 @@ class Trainer:
         return stop
 
     def _refuse_divergence(self, row: Row) -> None:
-        first, loss = (sum(v for k, v in own.items() if k.startswith("train/")) for own in ([*self.progress.history, row][0], row))
+        first, loss = (
+            sum(v for k, v in own.items() if k.startswith("train/"))
+            for own in ([*self.progress.history, row][0], row)
+        )
         weights = torch.stack(torch._foreach_norm(float_tensors(self.step.model)))
         if not (weights.isfinite().all() and math.isfinite(loss) and loss <= DIVERGED_RATIO * max(first, 1)):
-            raise UserError(
+            raise Diverged(
                 f"Training diverged in epoch {row['epoch']}, with a loss of {loss:.4g}. last.pt still holds the end of "
                 f"epoch {row['epoch'] - 1}. Try a lower optimizer.lr, or train.precision=float32."
             )

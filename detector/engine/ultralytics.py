@@ -19,7 +19,12 @@ for _level in ("p2", "p3", "p4", "p5"):
 _BACKBONE += [("SPPF", "backbone.sppf")]
 
 _INNER_NAMES = {
-    "C2f": {r"^cv1": "split", r"^cv2": "merge", r"^m\.(\d+)\.cv1": r"bottlenecks.\1.first", r"^m\.(\d+)\.cv2": r"bottlenecks.\1.second"},
+    "C2f": {
+        r"^cv1": "split",
+        r"^cv2": "merge",
+        r"^m\.(\d+)\.cv1": r"bottlenecks.\1.first",
+        r"^m\.(\d+)\.cv2": r"bottlenecks.\1.second",
+    },
     "SPPF": {r"^cv1": "reduce", r"^cv2": "merge"},
 }
 
@@ -51,7 +56,11 @@ def convert(path: PathLike, data: bytes, named: list[str]) -> tuple[Config, list
     except (AttributeError, KeyError, TypeError) as error:
         raise BadFile(path, "an Ultralytics file, but it holds no model that can be read") from error
     kinds = [type(layer).__name__ for layer in layers]
-    activations = {type(part.fields["_modules"].get("act")).__name__ for part in _parts(model) if type(part).__name__ == "Conv"}
+    activations = {
+        type(part.fields["_modules"].get("act")).__name__
+        for part in _parts(model)
+        if type(part).__name__ == "Conv"
+    }
     for levels in (["p3", "p4", "p5"], ["p2", "p3", "p4", "p5"]):
         if kinds == [kind for kind, _ in _layout(levels)] and activations == {"SiLU"}:
             weights = dict(_rename(layers, levels))
@@ -72,7 +81,11 @@ def _layout(levels: list[str]) -> list[tuple[str, str]]:
     for level in levels[-2::-1]:
         layout += [("Upsample", ""), ("Concat", ""), ("C2f", f"neck.top_down.{level}.block")]
     for level in levels[1:]:
-        layout += [("Conv", f"neck.bottom_up.{level}.down"), ("Concat", ""), ("C2f", f"neck.bottom_up.{level}.block")]
+        layout += [
+            ("Conv", f"neck.bottom_up.{level}.down"),
+            ("Concat", ""),
+            ("C2f", f"neck.bottom_up.{level}.block"),
+        ]
     return [*layout, ("Detect", "head")]
 
 
@@ -108,5 +121,7 @@ def _fitting_config(weights: dict[str, Tensor], levels: list[str], classes: int)
     config = load_config([f"models/yolov8{scale}"], [f"model.levels=[{','.join(levels)}]"])
     with torch.random.fork_rng([]):
         expected = Detector(config.model, classes).state_dict()
-    same = {name: own.shape for name, own in expected.items()} == {name: own.shape for name, own in weights.items()}
+    same = {name: own.shape for name, own in expected.items()} == {
+        name: own.shape for name, own in weights.items()
+    }
     return config if same else None

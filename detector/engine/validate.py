@@ -46,17 +46,23 @@ class Validator:
             size = images.shape[1], images.shape[2]
             targets = self.pack([self._labels(index) for index in batch], size)
             predictions = model(to_input(images.to(self.device)))
-            losses += len(batch) * self.criterion(predictions, Targets(*(t.to(self.device) for t in targets)), size)
+            losses += len(batch) * self.criterion(
+                predictions, Targets(*(t.to(self.device) for t in targets)), size
+            )
             for index, boxes, scores in zip(batch, *decode(predictions), strict=True):
                 own = select(boxes, scores, SCORING)
                 place = index * self.world.size + self.world.rank
                 found[place] = own._replace(boxes=self.frames[index].to_original(own.boxes))
         shards = self.world.gather((found, losses.cpu()))
-        figures = score_coco(self.split, to_detections({k: v for own, _ in shards for k, v in own.items()})).figures
+        figures = score_coco(
+            self.split, to_detections({k: v for own, _ in shards for k, v in own.items()})
+        ).figures
         mean_losses = (torch.stack([own for _, own in shards]).sum(0) / len(self.split)).tolist()
         row = {f"val/{name}": value for name, value in zip(self.criterion.names, mean_losses, strict=True)}
         return row | {f"val/{name}": figures[name] for name in FIGURES}
 
     def _labels(self, index: int) -> Labels:
         boxes, own = self.own.boxes, slice(*self.starts[index : index + 2])
-        return Labels(self.frames[index].to_input(boxes.xyxy[own]), boxes.classes[own], boxes.kind[own] != Kind.OBJECT)
+        return Labels(
+            self.frames[index].to_input(boxes.xyxy[own]), boxes.classes[own], boxes.kind[own] != Kind.OBJECT
+        )

@@ -61,7 +61,9 @@ def lost_ap(split: Split, detections: Detections) -> dict[str, Loss]:
         for index in np.unique(truth.classes):
             own = order[bounds[index] : bounds[index + 1]]
             curve = Curve.of(detections.score[own], hits[own], max(positives[index], 1))
-            ap.append(sampled_precision(curve.recall, curve.precision, RECALL_LEVELS).mean() if positives[index] else 1)
+            ap.append(
+                sampled_precision(curve.recall, curve.precision, RECALL_LEVELS).mean() if positives[index] else 1
+            )
         return float(np.mean(ap)) if ap else 0.0
 
     everything = np.ones(len(hit), bool)
@@ -74,9 +76,13 @@ def lost_ap(split: Split, detections: Detections) -> dict[str, Loss]:
         mended = errors[np.unique(target[errors], return_index=True)[1]]
         hits, classes = hit.copy(), detections.classes.copy()
         hits[mended], classes[mended] = True, truth.classes[target[mended]]
-        losses[name] = Loss(int((kind == index).sum()), mean_ap(hits | (kind != index), hits, classes, truth.classes) - before)
+        losses[name] = Loss(
+            int((kind == index).sum()), mean_ap(hits | (kind != index), hits, classes, truth.classes) - before
+        )
     missed = ~found & ~np.isin(np.arange(len(found)), target)
-    losses["missed"] = Loss(int(missed.sum()), mean_ap(everything, hit, detections.classes, truth.classes[~missed]) - before)
+    losses["missed"] = Loss(
+        int(missed.sum()), mean_ap(everything, hit, detections.classes, truth.classes[~missed]) - before
+    )
     return losses
 
 
@@ -96,10 +102,15 @@ def _classify(detections: Detections, truth: Boxes, hit: np.ndarray) -> tuple[np
 def _hits(split: Split, detections: Detections) -> tuple[Detections, Boxes, np.ndarray]:
     """The detections and boxes that count, and the box of its own class that each detection takes, or −1."""
     everything, detections = regions_per_class(split.boxes, len(split.classes)), by_class_and_score(detections)
-    truth, regions = rows(everything, everything.kind == Kind.OBJECT), rows(everything, everything.kind != Kind.OBJECT)
+    truth, regions = (
+        rows(everything, everything.kind == Kind.OBJECT),
+        rows(everything, everything.kind != Kind.OBJECT),
+    )
     taken = _take(overlapping_pairs(detections, truth, MATCH_IOU), truth, len(detections.score))
     counted = np.ones(len(taken), bool)
-    counted[overlapping_pairs(detections, regions, MATCH_IOU, region=np.ones(len(regions.image), bool)).detection] = False
+    counted[
+        overlapping_pairs(detections, regions, MATCH_IOU, region=np.ones(len(regions.image), bool)).detection
+    ] = False
     counted |= taken >= 0
     return rows(detections, counted), truth, taken[counted]
 

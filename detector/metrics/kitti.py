@@ -16,7 +16,11 @@ class Difficulty(NamedTuple):
     truncation: float
 
 
-DIFFICULTIES = {"easy": Difficulty(40, 0, 0.15), "moderate": Difficulty(25, 1, 0.3), "hard": Difficulty(25, 2, 0.5)}
+DIFFICULTIES = {
+    "easy": Difficulty(40, 0, 0.15),
+    "moderate": Difficulty(25, 1, 0.3),
+    "hard": Difficulty(25, 2, 0.5),
+}
 MIN_OVERLAP = {"Car": 0.7, "Pedestrian": 0.5, "Cyclist": 0.5}
 NEIGHBOURS = {"Car": "Van", "Pedestrian": "Person_sitting"}  # neither wanted nor held against a detector
 SAMPLES = 41
@@ -26,9 +30,13 @@ def score_kitti(split: Split, detections: Detections) -> Scores:
     """`map` is the mean moderate R40, by which KITTI ranks; precision and recall are the moderate ones too."""
     truth, position = split.boxes, {name: index for index, name in enumerate(split.classes)}
     if np.isnan(truth.occlusion).any():
-        raise UserError("The kitti protocol needs each box's truncation and occlusion, which only KITTI labels have.")
+        raise UserError(
+            "The kitti protocol needs each box's truncation and occlusion, which only KITTI labels have."
+        )
     if len(truth.image) and not position.keys() & MIN_OVERLAP.keys():
-        raise UserError(f"The kitti protocol scores {abridge(MIN_OVERLAP)}, and the classes here are {abridge(position)}.")
+        raise UserError(
+            f"The kitti protocol scores {abridge(MIN_OVERLAP)}, and the classes here are {abridge(position)}."
+        )
     regions = truth.kind == Kind.DONT_CARE
     pairs = overlapping_pairs(detections, truth, min(MIN_OVERLAP.values()), region=regions, same_class=False)
     table: dict[str, dict[str, dict[str, float | None]]] = {name: {} for name in MIN_OVERLAP}
@@ -39,7 +47,9 @@ def score_kitti(split: Split, detections: Detections) -> Scores:
         for level, difficulty in DIFFICULTIES.items():
             curve = _curve(detections, truth, close, own, neighbour, difficulty)
             precision = np.pad(envelope(curve.precision), (0, SAMPLES))[:SAMPLES]
-            r40, r11 = (float(precision[1:].mean()), float(precision[::4].mean())) if curve.positives else (None, None)
+            r40, r11 = (
+                (float(precision[1:].mean()), float(precision[::4].mean())) if curve.positives else (None, None)
+            )
             table[name][level] = {"r40": r40, "r11": r11}
             if level == "moderate" and curve.positives:
                 moderate[own], curves[name] = r40, curve
@@ -48,7 +58,9 @@ def score_kitti(split: Split, detections: Detections) -> Scores:
     return scores
 
 
-def _curve(detections: Detections, truth: Boxes, pairs: Pairs, own: int, neighbour: int, limit: Difficulty) -> Curve:
+def _curve(
+    detections: Detections, truth: Boxes, pairs: Pairs, own: int, neighbour: int, limit: Difficulty
+) -> Curve:
     wanted = (truth.classes == own) & (truth.xyxy[:, 3] - truth.xyxy[:, 1] > limit.height)
     wanted &= (truth.occlusion <= limit.occlusion) & (truth.truncation <= limit.truncation)
     # As in the devkit, a detection that is too low is ignored, yet may use up a box, whatever its class.
@@ -61,14 +73,18 @@ def _curve(detections: Detections, truth: Boxes, pairs: Pairs, own: int, neighbo
     def match(merit: np.ndarray, appeal: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each box takes its detection of highest merit, and the first among equals. Also says which are hits."""
         order = np.lexsort((-pairs.detection, merit, pairs.truth))
-        boxes, taken = greedy_match(pairs.truth[order], pairs.detection[order], truth.image[pairs.truth[order]], appeal[order])
+        boxes, taken = greedy_match(
+            pairs.truth[order], pairs.detection[order], truth.image[pairs.truth[order]], appeal[order]
+        )
         return taken, wanted[boxes, None] & np.append(valid, False)[taken]
 
     score = detections.score[pairs.detection]
     taken, hit = match(score, np.ones((len(score), 1), np.uint8))
     thresholds = _thresholds(detections.score[taken[hit]], int(wanted.sum()))
     preferred = valid[pairs.detection]
-    taken, hit = match(pairs.overlap * preferred, (1 + preferred[:, None].astype(np.uint8)) * (score[:, None] >= thresholds))
+    taken, hit = match(
+        pairs.overlap * preferred, (1 + preferred[:, None].astype(np.uint8)) * (score[:, None] >= thresholds)
+    )
     could_be_false = np.searchsorted(np.sort(-detections.score[punishable]), -thresholds, "right")
     false_positives = could_be_false - np.append(punishable, False)[taken].sum(0)
     return Curve(thresholds, hit.sum(0), hit.sum(0) + false_positives, int(wanted.sum()))

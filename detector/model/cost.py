@@ -22,8 +22,8 @@ def _bilinear_flops(*_: Any, out_shape: Sequence[int], **__: Any) -> int:
     return 8 * prod(out_shape)  # four multiply-adds for each sampled value
 
 
-def stage_costs(model: nn.Module, imgsz: int) -> dict[str, Cost]:
-    """Each stage's cost on one square image, with `total` last. A multiply-add counts as two operations.
+def stage_costs(model: nn.Module, height: int, width: int) -> dict[str, Cost]:
+    """Each stage's cost on one image, with `total` last. A multiply-add counts as two operations.
 
     Convolutions, matrix products and deformable sampling count. Batch norm, which fuses away, does not.
     """
@@ -34,7 +34,7 @@ def stage_costs(model: nn.Module, imgsz: int) -> dict[str, Cost]:
         stage.register_forward_pre_hook(lambda *_, name=name: flops.subtract({name: counter.get_total_flops()}))
         stage.register_forward_hook(lambda *_, name=name: flops.update({name: counter.get_total_flops()}))
     with counter, torch.no_grad():
-        model(torch.zeros(1, 3, imgsz, imgsz))
+        model(torch.zeros(1, 3, height, width))
     flops["total"] = counter.get_total_flops()
     return {
         name: Cost(sum(parameter.numel() for parameter in stage.parameters()), flops[name] / 1e9)

@@ -16,7 +16,7 @@ _PROBE_SIZE = 64
 
 def to_input(images: Tensor) -> Tensor:
     """(B, H, W, 3) bytes to the network's (B, 3, H, W) floats in 0..1. The memory is already channels-last."""
-    return images.permute(0, 3, 1, 2).float().div_(255)
+    return images.float().div_(255).permute(0, 3, 1, 2)
 
 
 class Detector(nn.Module):

@@ -48,7 +48,9 @@ def select(boxes: Tensor, scores: Tensor, selection: Selection) -> Found:
     count, most = 3 * selection.max_det, min(len(scores), _CANDIDATES_PER_DETECTION * selection.max_det)
     while True:
         best = scores.topk(min(count, most)).indices.sort().values  # in order of point, so that ties break alike
-        kept = best[nms_by_group(boxes[point[best]].double(), scores[best].double(), classes[best], selection.iou)]
+        kept = best[
+            nms_by_group(boxes[point[best]].double(), scores[best].double(), classes[best, None], selection.iou)
+        ]
         if len(kept) >= selection.max_det or count >= most:
             break
         count *= 3
@@ -57,6 +59,6 @@ def select(boxes: Tensor, scores: Tensor, selection: Selection) -> Found:
 
 
 def nms_by_group(boxes: Tensor, scores: Tensor, groups: Tensor, iou: float) -> Tensor:
-    """Indices that survive, best first. Groups are moved apart, so that one pass serves them all."""
+    """Indices that survive, best first. The groups, (N, 1) or (N, 4), are moved apart, so that one pass serves them all."""
     extent = 2 * torch.cat([boxes.abs().flatten(), boxes.new_ones(1)]).max()
-    return nms(boxes + groups[:, None] * extent, scores, iou)
+    return nms(boxes + groups * extent, scores, iou)

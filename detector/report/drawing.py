@@ -19,7 +19,11 @@ def class_colour(index: int) -> tuple[int, ...]:
 
 
 def draw_boxes(
-    image: np.ndarray, boxes: np.ndarray, classes: np.ndarray, names: Sequence[str] = (), scores: np.ndarray | None = None
+    image: np.ndarray,
+    boxes: np.ndarray,
+    classes: np.ndarray,
+    names: Sequence[str] = (),
+    scores: np.ndarray | None = None,
 ) -> np.ndarray:
     """A copy of an RGB image with boxes, each captioned if `names` are given. The first box lies on top."""
     picture = Image.fromarray(np.ascontiguousarray(image))
@@ -31,7 +35,9 @@ def draw_boxes(
         if names:
             text = names[index] + ("" if scores is None else f" {scores[index]:.2f}")
             caption = _caption(text, colour, max(round(side / 55), 10))
-            picture.paste(caption, (int(max(min(x1, picture.width - caption.width), 0)), int(max(y1 - caption.height, 0))))
+            picture.paste(
+                caption, (int(max(min(x1, picture.width - caption.width), 0)), int(max(y1 - caption.height, 0)))
+            )
     return np.array(picture)
 
 
@@ -58,7 +64,9 @@ def _font(letters: frozenset[str], size: int) -> ImageFont.FreeTypeFont | ImageF
     if letters:
         from matplotlib import font_manager
 
-        plain = (font for font in font_manager.fontManager.ttflist if font.style == "normal" and font.weight == 400)
+        plain = (
+            font for font in font_manager.fontManager.ttflist if font.style == "normal" and font.weight == 400
+        )
         for file in dict.fromkeys(font.fname for font in plain if "Last Resort" not in font.name):
             if all(font_manager.get_font(file).get_char_index(ord(letter)) for letter in letters):
                 return ImageFont.truetype(file, size)

@@ -55,7 +55,9 @@ def to_csv(rows: Rows) -> str:
 
 
 def to_markdown(rows: Rows) -> str:
-    header, *body = ([re.sub(r"([\\|<>*_`\[\]&])", r"\\\1", " ".join(text.split())) for text in line] for line in grid(rows))
+    header, *body = (
+        [re.sub(r"([\\|<>*_`\[\]&])", r"\\\1", " ".join(text.split())) for text in line] for line in grid(rows)
+    )
     return "".join(f"| {' | '.join(line)} |\n" for line in (header, ["---"] * len(header), *body))
 
 

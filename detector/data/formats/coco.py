@@ -26,7 +26,10 @@ def read_coco(path: Path) -> Layout | None:
     else:
         folders = [subfolder(path, "annotations") or path, *split_folders(path).values()]
         files = [Path(file) for folder in folders for file in list_files(folder, {".json"}) if _holds_boxes(file)]
-    words = [file.stem if split_name(file.stem) or file.parent == path else f"{file.parent.name}/{file.stem}" for file in files]
+    words = [
+        file.stem if split_name(file.stem) or file.parent == path else f"{file.parent.name}/{file.stem}"
+        for file in files
+    ]
     splits = {name: partial(_load, file) for name, file in name_splits(files, words).items()}
     return Layout("coco", splits) if splits else None
 
@@ -56,7 +59,9 @@ def _parse(file: Path) -> Split:
             record = records.get(entry["image_id"]) or records.get(to_id(entry["image_id"]))
             if record is None:
                 detail = f"annotations[{index}] has image_id {entry['image_id']!r}"
-                problems.append(Problem("warning", "box for an image that is not listed, left out", source, 0, detail))
+                problems.append(
+                    Problem("warning", "box for an image that is not listed, left out", source, 0, detail)
+                )
             else:
                 record.boxes.append(_box(entry, names))
         except (KeyError, TypeError, ValueError) as error:
@@ -137,11 +142,17 @@ def _image_folder(file: Path, names: list[str]) -> tuple[str, bool]:
     folders = []
     for base in (file.parent, file.parent.parent):
         for parent in (base / "images", base, base / "data"):
-            folders += [parent / own, *(f for n, f in split_folders(parent).items() if n == split_name(own)), parent]
+            folders += [
+                parent / own,
+                *(f for n, f in split_folders(parent).items() if n == split_name(own)),
+                parent,
+            ]
     sample = names[:: len(names) // 16 + 1]
 
     def found(reading: tuple[str, bool]) -> int:
-        return sum(os.path.isfile(os.path.join(reading[0], n if reading[1] else n.rpartition("/")[2])) for n in sample)
+        return sum(
+            os.path.isfile(os.path.join(reading[0], n if reading[1] else n.rpartition("/")[2])) for n in sample
+        )
 
     readings = [(str(folder), keep) for keep in (True, False) for folder in folders if folder.is_dir()]
     return max(readings, key=found)

@@ -13,8 +13,8 @@ from detector.files import BadFile
 from detector.records import Kind, Split
 from detector.registry import register
 
-# The devkit compares names in any letter case.
-_NAMES = {name.lower(): name for name in ("Car", "Van", "Truck", "Pedestrian", "Person_sitting", "Cyclist", "Tram", "Misc")}
+KITTI_NAMES = ("Car", "Van", "Truck", "Pedestrian", "Person_sitting", "Cyclist", "Tram", "Misc")
+_NAMES = {name.lower(): name for name in KITTI_NAMES}  # the devkit compares names in any letter case
 
 
 @register("reader", "kitti")
@@ -28,7 +28,9 @@ def read_kitti(path: Path) -> Layout | None:
         for name, file in (by_stem(sets, {".txt"}) if sets else {}).items()
         if name != "test"  # it numbers the unlabelled frames of `testing`, with the same ids
     }
-    return Layout("kitti", {name: partial(_load, labels, file) for name, file in (lists or {UNSPLIT: None}).items()})
+    return Layout(
+        "kitti", {name: partial(_load, labels, file) for name, file in (lists or {UNSPLIT: None}).items()}
+    )
 
 
 def kitti_name(written: str) -> str:
@@ -39,7 +41,11 @@ def _load(label_folder: Path, listing: str | None) -> Split:
     image_folder = subfolder(label_folder.parent, "image_2") or label_folder.parent / "image_2"
     labels, images = by_stem(label_folder, {".txt"}), by_stem(image_folder, SUFFIXES)
     records = [
-        Record(images.get(id) or os.path.join(image_folder, f"{id}.png"), id, labels.get(id) or os.path.join(label_folder, f"{id}.txt"))
+        Record(
+            images.get(id) or os.path.join(image_folder, f"{id}.png"),
+            id,
+            labels.get(id) or os.path.join(label_folder, f"{id}.txt"),
+        )
         for id in (read_ids(listing) if listing else labels)
     ]
     sources = [record.label_file for record in records]
@@ -51,8 +57,12 @@ def _parse(record: Record) -> Record:
         check_label_size(record.label_file)
         for line, (name, *fields) in read_rows(record.label_file):
             if len(fields) < 7:
-                raise BadFile(record.label_file, "expected type, truncation, occlusion, alpha and four corners", line)
+                raise BadFile(
+                    record.label_file, "expected type, truncation, occlusion, alpha and four corners", line
+                )
             truncation, occlusion, _, x1, y1, x2, y2 = to_numbers(fields[:7], record.label_file, line)
             kind = Kind.DONT_CARE if name.lower() == "dontcare" else Kind.OBJECT
-            record.boxes.append(Box(kitti_name(name), x1, y1, x2, y2, line, kind, truncation=truncation, occlusion=occlusion))
+            record.boxes.append(
+                Box(kitti_name(name), x1, y1, x2, y2, line, kind, truncation=truncation, occlusion=occlusion)
+            )
     return record

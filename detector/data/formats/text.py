@@ -44,4 +44,6 @@ def read_ids(file: PathLike) -> list[str]:
     """The image ids in an ImageSets list, each once. A file name stands for its stem."""
     ids = (line.replace("\\", "/").rpartition("/")[2] for _, line in read_lines(file))
     parts = map(os.path.splitext, ids)
-    return list(dict.fromkeys(name_key(stem if suffix.lower() in SUFFIXES else stem + suffix) for stem, suffix in parts))
+    return list(
+        dict.fromkeys(name_key(stem if suffix.lower() in SUFFIXES else stem + suffix) for stem, suffix in parts)
+    )

@@ -43,7 +43,11 @@ def read_voc(path: Path) -> Layout | None:
             for name, listing in _find_lists(root).items():
                 parts[name].append((*folders, listing))
     if not parts:
-        parts = {name: [(*pair, None)] for name, folder in split_folders(path).items() if (pair := _find_folders(folder))}
+        parts = {
+            name: [(*pair, None)]
+            for name, folder in split_folders(path).items()
+            if (pair := _find_folders(folder))
+        }
     if not parts:
         return None
     several_years = len(years) > 1 and "trainval" in parts and "test" in parts
@@ -56,7 +60,11 @@ def read_voc(path: Path) -> Layout | None:
 def _find_folders(root: Path) -> tuple[Path, Path] | None:
     images = subfolder(root, "jpegimages", "images", "pngimages")
     for labels in (subfolder(root, "annotations"), subfolder(root, "labels"), images, root):
-        if labels and list_files(labels, {".xml"}) and (labels != root or list_files(root, SUFFIXES) or not subfolders(root)):
+        if (
+            labels
+            and list_files(labels, {".xml"})
+            and (labels != root or list_files(root, SUFFIXES) or not subfolders(root))
+        ):
             return labels, images or root
     return None
 
@@ -114,7 +122,9 @@ def _parse(record: Record) -> Record:
         _follow_filename(record, root)
         record.size = _declared_size(root)
         objects = list(root.iter("object"))  # a <part> is not an object
-        record.boxes = [_box(record, *pair) for pair in zip(objects, _object_lines(data, len(objects)), strict=True)]
+        record.boxes = [
+            _box(record, *pair) for pair in zip(objects, _object_lines(data, len(objects)), strict=True)
+        ]
     return record
 
 
@@ -130,7 +140,9 @@ def _follow_filename(record: Record, root: ElementTree.Element) -> None:
 def _declared_size(root: ElementTree.Element) -> tuple[int, int] | None:
     size = root.find("size")
     try:
-        width, height = (round(float(size.findtext(key) or "") if size is not None else 0) for key in ("width", "height"))
+        width, height = (
+            round(float(size.findtext(key) or "") if size is not None else 0) for key in ("width", "height")
+        )
     except (ValueError, OverflowError):
         return None
     return (width, height) if 0 < width < 2**31 and 0 < height < 2**31 else None

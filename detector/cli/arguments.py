@@ -1,0 +1,172 @@
+"""The commands' flags."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from detector import __version__
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number above 0, and got '{text}'")
+    return int(text)
+
+
+def _natural(text: str) -> int:
+    return 0 if text == "0" else _positive(text)
+
+
+# Flags that mean the same in several commands.
+_FLAGS: dict[str, dict[str, Any]] = {
+    "--config": {
+        "action": "append",
+        "default": [],
+        "metavar": "NAME|FILE",
+        "help": "model or recipe; repeat to combine",
+    },
+    "--data": {"type": Path, "metavar": "PATH", "help": "the dataset's folder, YAML or JSON"},
+    "--weights": {"type": Path, "metavar": "FILE", "help": "a checkpoint or an exported model"},
+    "--plugin": {
+        "action": "append",
+        "default": [],
+        "type": Path,
+        "metavar": "FILE",
+        "help": "your own registered pieces",
+    },
+    "--json": {"type": Path, "metavar": "FILE", "help": "write the result here"},
+    "--out": {"type": Path, "metavar": "DIR"},
+    "--imgsz": {"type": _positive, "metavar": "N", "help": "the input's longer side, a multiple of 32"},
+    "--device": {"metavar": "D", "help": "cpu, cuda or cuda:N (default: a GPU if there is one)"},
+    "--tile": {"type": _positive, "metavar": "N", "help": "also look at overlapping tiles of N pixels"},
+    "--max-det": {"type": _positive, "metavar": "N", "help": "detections kept per image (default: 300)"},
+    "--conf": {"type": float, "default": 0.25, "metavar": "X", "help": "lowest score kept (default: 0.25)"},
+    "--epochs": {"type": _positive, "metavar": "N"},
+    "--batch": {"type": _positive, "metavar": "N", "help": "images in a step, over all processes"},
+    "--seed": {"type": _natural, "metavar": "N"},
+    "--workers": {"type": _natural, "metavar": "N", "help": "loader processes"},
+}
+
+Add = Callable[..., None]
+
+
+def _train(add: Add, parser: argparse.ArgumentParser) -> None:
+    add("--config", "--data")
+    add("--out", metavar="RUN", help="a new folder for the run")
+    length = parser.add_mutually_exclusive_group()
+    length.add_argument("--epochs", **_FLAGS["--epochs"])
+    length.add_argument("--minutes", type=float, metavar="X", help="fit the whole command into this time")
+    add("--batch", "--imgsz", "--seed", "--device", "--workers")
+    add("--weights", help="start from this checkpoint, ours or Ultralytics YOLOv8's")
+    add("--resume", type=Path, metavar="RUN", help="go on with an interrupted run")
+
+
+def _evaluate(add: Add, parser: argparse.ArgumentParser) -> None:
+    subject = parser.add_mutually_exclusive_group(required=True)
+    subject.add_argument("--weights", **_FLAGS["--weights"])
+    subject.add_argument("--detections", type=Path, metavar="PATH", help="COCO, VOC, KITTI or YOLO results")
+    add("--data", required=True)
+    add("--split", help="(default: the one that training validated on)")
+    add("--protocol", choices=("coco", "voc07", "voc12", "kitti"), default="coco")
+    add(
+        "--max-det",
+        help="detections kept per image, and scored by COCO per image and class (default: 300 and 100)",
+    )
+    add("--imgsz", "--tile", "--device", "--json")
+    add("--out", help="write a report here")
+    add(
+        "--save", action="append", default=[], choices=("coco", "voc", "kitti"), help="put the detections in --out"
+    )
+    add("--robustness", action="store_true", help="also score under changes of brightness and blur")
+
+
+def _export(add: Add, parser: argparse.ArgumentParser) -> None:
+    add("--weights", required=True, help="a checkpoint")
+    add("--format", choices=("onnx", "openvino", "pt2", "tensorrt"), default="onnx")
+    add("--out", required=True, metavar="PATH")
+    add("--imgsz", nargs="+", help="one side, or a height and a width (default: as trained)")
+    add("--fixed", action="store_true", help="one image of exactly that size, rather than any batch and size")
+    add("--nms", action="store_true", help="suppress inside the graph, at --conf")
+    add("--conf")
+    add("--half", action="store_true", help="float16 weights and arithmetic")
+    add("--int8", action="store_true", help="quantise, calibrating on --data")
+    add("--data")
+
+
+def _predict(add: Add, parser: argparse.ArgumentParser) -> None:
+    add("--weights", required=True)
+    add("source", nargs="+", metavar="SOURCE", help="image, folder, glob, video, or a camera's number")
+    add("--conf", "--max-det", "--imgsz", "--tile", "--device", "--json")
+    add("--iou", type=float, default=0.7, metavar="X", help="overlap at which NMS drops a box (default: 0.7)")
+    add("--precision", default="float32", help="float32 (default), bfloat16, float16 or auto, for a checkpoint")
+    add("--cuda-graph", action="store_true", help="replay a checkpoint's model as a CUDA graph")
+    add("--out", help="write annotated pictures and videos here")
+
+
+def _summary(add: Add, parser: argparse.ArgumentParser) -> None:
+    add("--config", "--imgsz", "--json")
+    add("--classes", type=_positive, default=80, metavar="K", help="(default: 80)")
+
+
+def _check_data(add: Add, parser: argparse.ArgumentParser) -> None:
+    add("--data", required=True)
+    add("--config", "--imgsz", "--json")
+    add("--out", help="write the box-size histogram, a sheet of augmented samples and the problems here")
+
+
+def _split(add: Add, parser: argparse.ArgumentParser) -> None:
+    add("--data", "--out", required=True)
+    add(
+        "--ratios",
+        type=float,
+        nargs="+",
+        default=[7, 1, 2],
+        metavar="X",
+        help="train, val and test (default: 7 1 2)",
+    )
+    add("--seed", default=0)
+
+
+def _ablate(add: Add, parser: argparse.ArgumentParser) -> None:
+    add("study", metavar="STUDY", help="a shipped study's name, or a YAML file")
+    add("--data", "--out", required=True)
+    add("--seeds", type=_positive, default=3, metavar="N", help="(default: 3)")
+    add("--config", help="a recipe to use in place of the study's")
+    add("--epochs", "--batch", "--imgsz", "--workers")
+    add("--device", help="(default: every GPU, or else the CPU)")
+
+
+_COMMANDS = {
+    "train": (_train, "train a model"),
+    "evaluate": (_evaluate, "score a model, or anyone's detections"),
+    "export": (_export, "write a model for another runtime, checked against PyTorch"),
+    "predict": (_predict, "detect objects in images and video"),
+    "summary": (_summary, "count a model's parameters and GFLOPs"),
+    "check-data": (_check_data, "count a dataset, and list its problems"),
+    "split": (_split, "make seeded splits that keep copies of a picture together"),
+    "ablate": (_ablate, "train and compare a study's variants over several seeds"),
+}
+_TAKE_OVERRIDES = ("train", "summary", "check-data", "ablate")
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("detector", description="Object detection in plain PyTorch.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (define, summary) in _COMMANDS.items():
+        epilog = "Any config key can be set as a.b.c=value." if name in _TAKE_OVERRIDES else None
+        command = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+
+        def add(*flags: str, command: argparse.ArgumentParser = command, **options: Any) -> None:
+            for flag in flags:
+                command.add_argument(flag, **_FLAGS.get(flag, {}) | options)
+
+        define(add, command)
+        add("--plugin")
+    arguments, rest = parser.parse_known_args(argv)
+    takes_overrides = arguments.command in _TAKE_OVERRIDES
+    if unknown := [word for word in rest if word.startswith("-") or "=" not in word or not takes_overrides]:
+        commands.choices[arguments.command].error(f"unrecognised arguments: {' '.join(unknown)}")
+    arguments.overrides = rest
+    return arguments

@@ -1,0 +1,139 @@
+"""Writing a model in each format, and checking the file against PyTorch."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from detector.deploy.graph import Exportable, suppress
+from detector.deploy.info import KEY, ModelInfo
+from detector.deploy.libraries import onnxruntime, openvino
+from detector.deploy.runtimes import TENSORRT_MAX_BATCH, Runtime
+from detector.errors import UserError, require
+from detector.model import to_input
+from detector.schema import MAX_IMGSZ, SIZE_STEP
+
+SUFFIXES = {"onnx": ".onnx", "openvino": ".xml", "pt2": ".pt2", "tensorrt": ".engine"}
+OPSET = 18
+
+
+def require_format(format: str) -> None:
+    """Fail at once, not after the slow part, if a format's libraries are missing."""
+    if format != "pt2":
+        require("onnxscript", format)
+        onnxruntime()
+    if format == "openvino":
+        openvino()
+    if format == "tensorrt":
+        if not torch.cuda.is_available():
+            raise UserError("TensorRT builds its engine on the GPU that will run it, and there is none here.")
+        require("tensorrt", "tensorrt")
+
+
+def trace(graph: Exportable, info: ModelInfo) -> torch.export.ExportedProgram:
+    if info.fixed:
+        return torch.export.export(graph, (torch.zeros(1, 3, *info.imgsz[::-1]),))
+    rows, columns = (torch.export.Dim(name, min=1, max=MAX_IMGSZ // SIZE_STEP) for name in ("rows", "columns"))
+    shapes = {0: torch.export.Dim("batch", min=1, max=4096), 2: SIZE_STEP * rows, 3: SIZE_STEP * columns}
+    return torch.export.export(graph, (torch.zeros(2, 3, 96, 160),), dynamic_shapes=(shapes,))
+
+
+def write_pt2(program: torch.export.ExportedProgram, info: ModelInfo, path: Path) -> None:
+    program.example_inputs, program._guards_code = None, []  # a pickle and Python source, which we refuse to load
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # paths on this machine
+    torch.export.save(program, path, extra_files={KEY: info.to_json()})
+
+
+def write_onnx(program: torch.export.ExportedProgram, info: ModelInfo, path: Path) -> None:
+    outputs = ["detections", "output0"] if info.nms else ["output0"]
+    with quiet():
+        exported = torch.onnx.export(
+            program, input_names=["images"], output_names=outputs, opset_version=OPSET, verbose=False
+        )
+    assert exported is not None
+    model = exported.model_proto
+    for node in (*model.graph.node, *model.graph.value_info, model.graph):
+        del node.metadata_props[:]  # stack traces, with paths on this machine
+    names = {
+        "images": ("batch", "", "height", "width"),
+        "output0": ("batch", "", "points"),
+        "detections": ("count", ""),
+    }
+    for value in (*model.graph.input, *model.graph.output):
+        for dimension, name in zip(value.type.tensor_type.shape.dim, names[value.name], strict=True):
+            if dimension.dim_param:
+                dimension.dim_param = name
+    # `names` is where existing YOLOv8 consumers look for the classes.
+    require("onnx", "onnx").helper.set_model_props(
+        model, {KEY: info.to_json(), "names": str(dict(enumerate(info.classes)))}
+    )
+    path.write_bytes(model.SerializeToString())
+
+
+def onnx_to_openvino(source: Path, info: ModelInfo, path: Path) -> None:
+    library = openvino()
+    model = library.Core().read_model(source)
+    model.set_rt_info(info.to_json(), [KEY])
+    library.save_model(model, path, compress_to_fp16=False)
+
+
+def onnx_to_tensorrt(source: Path, info: ModelInfo, path: Path) -> None:
+    library: Any = require("tensorrt", "tensorrt")
+    logger = library.Logger(library.Logger.WARNING)
+    builder = library.Builder(logger)
+    network = builder.create_network(1 << int(library.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser, settings = library.OnnxParser(network, logger), builder.create_builder_config()
+    if not parser.parse(source.read_bytes()):
+        raise UserError(f"TensorRT cannot read the model: {parser.get_error(0)}")
+    if not info.fixed:
+        profile, full = builder.create_optimization_profile(), (3, *info.imgsz[::-1])
+        profile.set_shape("images", (1, 3, SIZE_STEP, SIZE_STEP), (1, *full), (TENSORRT_MAX_BATCH, *full))
+        settings.add_optimization_profile(profile)
+    engine, header = builder.build_serialized_network(network, settings), info.to_json().encode()
+    if engine is None:
+        raise UserError("TensorRT could not build an engine; its log is above.")
+    path.write_bytes(len(header).to_bytes(4, "little") + header + bytes(engine))
+
+
+@torch.inference_mode()
+def verify(runtime: Runtime, reference: Exportable, batches: Sequence[Tensor], half: bool) -> float:
+    """Fail unless the runtime agrees with PyTorch. Returns the largest difference of a box, in pixels."""
+    box_limit, score_limit = (8.0, 0.03) if half else (0.5, 0.002)
+    worst = 0.0
+    for images in batches:
+        *detections, points = (output.cpu() for output in runtime.run(images))
+        expected = reference(to_input(images))[-1]
+        if points.shape != expected.shape:
+            raise UserError(
+                f"The export gives the shape {list(points.shape)}, and PyTorch {list(expected.shape)}."
+            )
+        box, score = (float(part.max()) for part in (points - expected).abs().tensor_split([4], 1))
+        if not (box <= box_limit and score <= score_limit):
+            raise UserError(
+                f"The export differs from PyTorch by {box:.3g} px in a box and {score:.3g} in a score."
+            )
+        if reference.selection:
+            ours, theirs = (
+                rows[:, 5].sort().values for rows in (suppress(points, reference.selection), *detections)
+            )
+            if ours.shape != theirs.shape or not torch.allclose(ours, theirs):
+                raise UserError("The export's NMS keeps other boxes than PyTorch's.")
+        worst = max(worst, box)
+    return worst
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """The exporter's remarks are about its own internals."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,0 +1,39 @@
+"""The computation that every export holds."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from detector.boxes import decode, from_centre_size, to_centre_size
+from detector.model import Detector
+from detector.model.postprocess import Selection, nms_by_group
+
+
+class Exportable(nn.Module):
+    """(B, 3, H, W) RGB in 0..1 to (B, 4 + K, A): centre, size and class scores, as YOLOv8's consumers read them.
+
+    With `selection`, that output comes second, after the (D, 7) detections that NMS leaves.
+    """
+
+    def __init__(self, model: Detector, selection: Selection | None = None, half: bool = False) -> None:
+        super().__init__()
+        self.dtype, self.selection = torch.float16 if half else torch.float32, selection
+        self.model = copy.deepcopy(model).fuse().to(self.dtype)
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        boxes, scores = decode(self.model(images.to(self.dtype)))  # decoding is always float32
+        points = torch.cat([to_centre_size(boxes), scores], 2).transpose(1, 2)
+        return (suppress(points, self.selection), points) if self.selection else (points,)
+
+
+def suppress(points: Tensor, selection: Selection) -> Tensor:
+    """Rows of (image, x1, y1, x2, y2, score, class), best first."""
+    scores, classes = points[:, 4:].max(1)
+    image, point = (scores > selection.confidence).nonzero().unbind(1)
+    boxes = from_centre_size(points[:, :4].transpose(1, 2))[image, point]
+    scores, classes = scores[image, point], classes[image, point]
+    # Images are moved apart along x and classes along y, so that float32 still has room for the boxes.
+    groups = torch.stack([image, classes, image, classes], 1)
+    rows = torch.cat([image[:, None].float(), boxes, scores[:, None], classes[:, None].float()], 1)
+    return rows[nms_by_group(boxes, scores, groups, selection.iou)]

@@ -1,0 +1,167 @@
+"""From a checkpoint to a checked export."""
+
+import logging
+import os
+import tempfile
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+
+from detector import registry
+from detector.data.clean import refuse_errors
+from detector.data.dataset import Dataset
+from detector.data.images import Letterbox, padded_size, read_image
+from detector.data.splits import choose_splits, scoring_split
+from detector.deploy import exporters
+from detector.deploy.graph import Exportable
+from detector.deploy.info import ModelInfo
+from detector.deploy.quantise import quantise
+from detector.deploy.runtimes import Runtime, open_exported
+from detector.engine.checkpoint import Checkpoint, load_checkpoint
+from detector.engine.detect_split import detect_split, latency_ms
+from detector.engine.predictor import Predictor
+from detector.errors import UserError, suggest
+from detector.files import BadFile, PathLike
+from detector.metrics.coco import score_coco
+from detector.model import to_input
+from detector.model.cost import stage_costs
+from detector.model.postprocess import SCORING, Selection
+from detector.schema import check_imgsz
+
+log = logging.getLogger("detector")
+
+CALIBRATION_IMAGES = 128
+MAX_INT8_LOSS = 0.05  # of AP; beyond this the export is broken, not just coarser
+
+
+def export(
+    weights: PathLike,
+    out: PathLike,
+    format: str = "onnx",
+    *,
+    imgsz: int | Sequence[int] | None = None,
+    fixed: bool = False,
+    nms: bool = False,
+    conf: float = 0.25,
+    half: bool = False,
+    int8: bool = False,
+    data: PathLike | None = None,
+    plugins: Iterable[PathLike] = (),
+) -> Path:
+    """Write the model, run the file against PyTorch, and only then move it to `out`.
+
+    `imgsz` is one side, or (height, width). `nms` puts suppression, at `conf`, inside the graph.
+    """
+    path = _destination(Path(out), format)
+    _check_options(format, nms, half, int8, data)
+    exporters.require_format(format)
+    registry.load_plugins(plugins)
+    checkpoint, dataset = load_checkpoint(weights), Dataset(data) if data else None
+    sides = np.atleast_1d(checkpoint.config.train.imgsz if imgsz is None else imgsz).tolist()
+    if len(sides) > 2:
+        raise UserError("imgsz is one side, or a height and a width.")
+    check_imgsz(*sides)
+    model, selection = checkpoint.build_model(), Selection(conf) if nms else None
+    cost = stage_costs(model, sides[0], sides[-1])["total"]
+    info = replace(checkpoint.info(), imgsz=[sides[-1], sides[0]], fixed=fixed, nms=nms, **cost._asdict())
+    pictures = _training_pictures(dataset, checkpoint) if dataset else []
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export") as scratch:
+        onnx, staged = Path(scratch, "float.onnx"), Path(scratch, "staged", path.name)
+        staged.parent.mkdir()
+        program = exporters.trace(Exportable(model, selection, half), info)
+        if format == "pt2":
+            exporters.write_pt2(program, info, staged)
+        else:
+            exporters.write_onnx(program, info, onnx)
+            _convert(onnx, info, staged, format)
+        runtime = _open(staged)
+        difference = exporters.verify(runtime, Exportable(model, selection), _test_batches(info, pictures), half)
+        log.info("The export agrees with PyTorch: boxes differ by at most %.2g px.", difference)
+        if int8 and dataset:
+            before = _measure("float", runtime, dataset)
+            del runtime  # it may hold the staged files open
+            inputs = (to_input(_batch([read_image(file)], info)).contiguous().numpy() for file in pictures)
+            quantise(onnx, quantised := Path(scratch, "int8.onnx"), inputs, format)
+            _convert(quantised, info, staged, format)
+            if (lost := before - _measure("INT8", _open(staged), dataset)) > MAX_INT8_LOSS:
+                raise UserError(f"INT8 loses {100 * lost:.1f} AP points with this model, so nothing was written.")
+        for file in sorted(staged.parent.iterdir()):
+            os.replace(file, path.with_name(file.name))
+    log.info("Wrote %s", path)
+    return path
+
+
+def _destination(out: Path, format: str) -> Path:
+    if format not in exporters.SUFFIXES:
+        raise UserError(f"Unknown format '{format}'. {suggest(format, exporters.SUFFIXES)}")
+    suffix = exporters.SUFFIXES[format]
+    if out.is_dir() or (format == "openvino" and out.suffix != suffix and not out.exists()):
+        return out / f"model{suffix}"
+    if out.suffix != suffix:
+        raise BadFile(out, f"an export in the {format} format must end in {suffix}")
+    return out
+
+
+def _check_options(format: str, nms: bool, half: bool, int8: bool, data: PathLike | None) -> None:
+    if int8 and (format not in ("onnx", "openvino") or half):
+        raise UserError("--int8 is for the onnx and openvino formats, without --half.")
+    if int8 and not data:
+        raise UserError("--int8 needs --data, to calibrate on and to measure the loss of AP.")
+    if nms and format == "tensorrt":
+        raise UserError("--nms is not available for TensorRT.")
+
+
+def _convert(onnx: Path, info: ModelInfo, path: Path, format: str) -> None:
+    if format == "onnx":
+        path.write_bytes(onnx.read_bytes())
+    else:
+        (exporters.onnx_to_openvino if format == "openvino" else exporters.onnx_to_tensorrt)(onnx, info, path)
+
+
+def _open(path: Path) -> Runtime:
+    runtime = open_exported(path, "cuda" if path.suffix == ".engine" else "cpu")
+    assert runtime is not None
+    return runtime
+
+
+def _training_pictures(dataset: Dataset, checkpoint: Checkpoint) -> list[str]:
+    split = dataset.split(choose_splits(dataset, replace(checkpoint.config.data, train=None, val=None))[0])
+    refuse_errors(split.problems)
+    return np.random.default_rng(0).permutation(split.images.file)[:CALIBRATION_IMAGES].tolist()
+
+
+def _batch(images: list[np.ndarray], info: ModelInfo) -> torch.Tensor:
+    frame = Letterbox.plan(np.array(images[0].shape[1::-1]), np.array(info.imgsz), info.fixed)
+    return torch.from_numpy(np.stack([frame.paint(image) for image in images]))
+
+
+def _test_batches(info: ModelInfo, pictures: list[str]) -> list[torch.Tensor]:
+    """A wide batch and a tall one of coloured blobs, and two real pictures if there are any."""
+    rng, (long, short) = (
+        np.random.default_rng(0),
+        padded_size(np.array([max(info.imgsz), max(info.imgsz) // 2])).tolist(),
+    )
+
+    def blobs(width: int, height: int) -> np.ndarray:
+        return cv2.resize(
+            rng.integers(256, size=(8, 8, 3), dtype=np.uint8), (width, height), interpolation=cv2.INTER_CUBIC
+        )
+
+    wide = [blobs(long, short) for _ in range(1 if info.fixed else 2)]
+    return [
+        _batch(images, info) for images in (wide, [blobs(short, long)], *([read_image(f)] for f in pictures[:2]))
+    ]
+
+
+def _measure(label: str, runtime: Runtime, dataset: Dataset) -> float:
+    _, split = scoring_split(dataset, None, runtime.info.val_split, runtime.info.held_out)
+    refuse_errors(split.problems)
+    ap = score_coco(split, detect_split(Predictor(runtime, SCORING), split).detections).figures["map"] or 0.0
+    log.info("%-5s  AP %.4f  %.1f ms per image", label, ap, latency_ms(Predictor(runtime, Selection()), split))
+    return ap

@@ -1,0 +1,105 @@
+"""What `predict` reads: images, folders, globs, video files and cameras."""
+
+import glob
+import os
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import cv2
+import numpy as np
+
+from detector.data.folders import list_files
+from detector.data.images import MAX_PIXELS, SUFFIXES
+from detector.files import BadFile, PathLike
+
+T = TypeVar("T")
+
+VIDEO_SUFFIXES = frozenset({".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv"})
+_DEFAULT_FPS = 30.0
+
+
+class Source(NamedTuple):
+    place: str | int  # a file, or a camera's number
+    name: str  # the file's name, with its folders if another source has the same one
+
+    @property
+    def is_video(self) -> bool:
+        return isinstance(self.place, int) or Path(self.place).suffix.lower() in VIDEO_SUFFIXES
+
+
+def find_sources(given: Sequence[PathLike], skip: Path | None = None) -> list[Source]:
+    """Files under the folder `skip`, where results go, are not picked up from folders and globs."""
+    files, cameras, suffixes = [], [], SUFFIXES | VIDEO_SUFFIXES
+    for text in map(os.fspath, given):
+        if os.path.isfile(text):
+            files.append(text)
+        elif text.isdecimal() and not os.path.exists(text):
+            cameras.append(Source(int(text), f"camera-{text}"))
+        else:
+            found = list_files(text, suffixes, recursive=True) or sorted(glob.glob(text, recursive=True))
+            found = [file for file in found if Path(file).suffix.lower() in suffixes and not os.path.isdir(file)]
+            if not found:
+                raise BadFile(
+                    text, "holds no images or videos" if os.path.isdir(text) else "no such file or folder"
+                )
+            files += [
+                file
+                for file in found
+                if not (skip and skip in Path(os.path.abspath(file)).parents[: _depth(file, text)])
+            ]
+    files = list(dict.fromkeys(map(os.path.abspath, files)))
+    uses = Counter(map(os.path.basename, files))
+    repeated = [file for file in files if uses[os.path.basename(file)] > 1]
+    root = os.path.commonpath(repeated) if repeated else ""
+    names = (Path(f).name if uses[Path(f).name] == 1 else Path(f).relative_to(root).as_posix() for f in files)
+    return [*map(Source, files, names), *cameras]
+
+
+def _depth(file: str, searched: str) -> int:
+    """How many folders lie between a searched folder or pattern and a file found there."""
+    common = os.path.commonpath([os.path.abspath(file), os.path.abspath(searched)])
+    return max(len(Path(os.path.abspath(file)).parts) - len(Path(common).parts) - 1, 0)
+
+
+class Video:
+    """A video file or a camera, as RGB frames."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.capture = source, cv2.VideoCapture(source.place)
+        if not self.capture.isOpened():
+            raise BadFile(
+                str(source.place), "no such camera" if isinstance(source.place, int) else "not a readable video"
+            )
+        if self.capture.get(cv2.CAP_PROP_FRAME_WIDTH) * self.capture.get(cv2.CAP_PROP_FRAME_HEIGHT) > MAX_PIXELS:
+            raise BadFile(str(source.place), f"its frames have more than the limit of {MAX_PIXELS:,} pixels")
+        fps = self.capture.get(cv2.CAP_PROP_FPS)
+        self.fps, self.length = (
+            fps if fps > 0 else _DEFAULT_FPS,
+            max(int(self.capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0),
+        )
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        count = 0
+        try:
+            while (frame := self.capture.read()[1]) is not None:
+                count += 1
+                yield cv2.cvtColor(frame, cv2.COLOR_BGR2RGB)
+        finally:
+            self.capture.release()
+        if count < max(0.9 * self.length - 1, 1):  # some containers only estimate their length
+            raise BadFile(
+                str(self.source.place), f"the video is damaged: it ends after {count} of {self.length} frames"
+            )
+
+
+def ahead(items: Iterable[T], depth: int = 2) -> Iterator[T]:
+    """Produce up to `depth` items in a thread while the caller works on the last."""
+    iterator, end = iter(items), object()
+    with ThreadPoolExecutor(1) as pool:
+        waiting = deque(pool.submit(next, iterator, end) for _ in range(depth))
+        while (item := waiting.popleft().result()) is not end:
+            waiting.append(pool.submit(next, iterator, end))
+            yield item  # type: ignore[misc]
