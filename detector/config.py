@@ -15,9 +15,7 @@ from detector.files import BadFile, PathLike, read_yaml
 from detector.schema import RANGES, STRIDES, Config, check_imgsz, parse_span
 
 _PACKAGE = Path(__file__).resolve().parent
-SHIPPED = (
-    _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
-)  # wheel, checkout
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel, checkout
 BASE = ("models/yolov8n", "recipes/default")
 
 
@@ -154,6 +152,4 @@ def _check_values(config: Config) -> None:
     if not levels or not any(levels == list(STRIDES)[i : i + len(levels)] for i in range(len(STRIDES))):
         raise UserError(f"model.levels must be neighbours, in order, from {list(STRIDES)}; got {levels}.")
     if not config.schedule.sizes or not all(0 < size <= 1 for size in config.schedule.sizes):
-        raise UserError(
-            f"schedule.sizes must be shares of imgsz, above 0 and up to 1; got {config.schedule.sizes}."
-        )
+        raise UserError(f"schedule.sizes must be shares of imgsz, above 0 and up to 1; got {config.schedule.sizes}.")

@@ -29,6 +29,5 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise UserError(
-            f"This needs {error.name}, which is not installed. "
-            f'In the detector checkout, run: pip install ".[{extra}]"'
+            f'This needs {error.name}, which is not installed. In the detector checkout, run: pip install ".[{extra}]"'
         ) from error

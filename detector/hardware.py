@@ -21,9 +21,7 @@ def choose_device(name: str = "auto") -> torch.device:
         return torch.device("cpu")
     number = os.environ.get("LOCAL_RANK", "0") if name == "cuda" else name.removeprefix("cuda:")
     if not number.isdecimal():
-        raise UserError(
-            f"Unknown device '{name}'. Use cpu, cuda or cuda:N; for several GPUs, start with torchrun."
-        )
+        raise UserError(f"Unknown device '{name}'. Use cpu, cuda or cuda:N; for several GPUs, start with torchrun.")
     if int(number) >= torch.cuda.device_count():
         raise UserError(f"The device '{name}' is not available: PyTorch sees {torch.cuda.device_count()} GPUs.")
     return torch.device("cuda", int(number))

@@ -67,6 +67,11 @@ class ScheduleConfig:
 
 
 @dataclass
+class ScoringConfig:
+    multi_label: bool
+
+
+@dataclass
 class DataConfig:
     train: str | None
     val: str | None
@@ -103,6 +108,7 @@ class Config:
     optimizer: Piece
     schedule: ScheduleConfig
     augment: AugmentConfig
+    scoring: ScoringConfig
     data: DataConfig
     train: TrainConfig
 
@@ -143,6 +149,4 @@ def parse_span(span: Span) -> tuple[float, bool]:
 def check_imgsz(*sides: int) -> None:
     for side in sides:
         if side % SIZE_STEP or not SIZE_STEP <= side <= MAX_IMGSZ:
-            raise UserError(
-                f"imgsz must be a multiple of {SIZE_STEP}, from {SIZE_STEP} to {MAX_IMGSZ}; got {side}."
-            )
+            raise UserError(f"imgsz must be a multiple of {SIZE_STEP}, from {SIZE_STEP} to {MAX_IMGSZ}; got {side}.")

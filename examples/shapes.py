@@ -29,9 +29,7 @@ def draw_picture(rng: np.random.Generator, width: int, height: int) -> tuple[np.
         else:
             cv2.fillPoly(image, [np.array([(x, top), (right, bottom), (left, bottom)])], colour, cv2.LINE_AA)
         side = 2 * radius + 1
-        rows.append(
-            f"{kind} {(x + 0.5) / width:.6f} {(y + 0.5) / height:.6f} {side / width:.6f} {side / height:.6f}\n"
-        )
+        rows.append(f"{kind} {(x + 0.5) / width:.6f} {(y + 0.5) / height:.6f} {side / width:.6f} {side / height:.6f}\n")
     return image, rows
 
 

@@ -51,6 +51,9 @@ augment:
   min_box_side: 1.0     # pixels; a box that ends up narrower is left out of that sample
   extra: []             # registered augmentations, such as [{type: mixup, probability: 0.1}]
 
+scoring:
+  multi_label: false    # let a point give several classes; false scores what `predict` gives
+
 data:
   train: null           # split names; null follows the split rules in docs/data.md
   val: null             # `holdout` sets a seeded part of the training split aside

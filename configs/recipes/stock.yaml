@@ -28,3 +28,5 @@ augment:
   value: 0.4
   flip_horizontal: 0.5
   min_box_side: 2.0
+scoring:
+  multi_label: true

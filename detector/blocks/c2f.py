@@ -23,9 +23,7 @@ class Bottleneck(nn.Module):
 class C2f(nn.Module):
     """Split in halves, chain bottlenecks on the second, and merge both halves with every bottleneck's output."""
 
-    def __init__(
-        self, in_channels: int, out_channels: int, depth: int, shortcut: bool, conv: MakeConv = Conv
-    ) -> None:
+    def __init__(self, in_channels: int, out_channels: int, depth: int, shortcut: bool, conv: MakeConv = Conv) -> None:
         super().__init__()
         half = out_channels // 2
         self.split = Conv(in_channels, 2 * half)

@@ -23,9 +23,7 @@ def deform_conv2d(x: Tensor, offsets: Tensor, masks: Tensor, weight: Tensor, bia
     sample_y = dy + (tap // kernel - kernel // 2)[:, None, None] + rows[:, None]
     sample_x = dx + (tap % kernel - kernel // 2)[:, None, None] + columns
     grid = torch.stack([(2 * sample_x + 1) / width - 1, (2 * sample_y + 1) / height - 1], -1)
-    samples = F.grid_sample(
-        x.to(exact).contiguous(), grid.flatten(1, 2), align_corners=False
-    )  # (B, C, taps × H, W)
+    samples = F.grid_sample(x.to(exact).contiguous(), grid.flatten(1, 2), align_corners=False)  # (B, C, taps × H, W)
     patches = (samples * masks.flatten(1, 2)[:, None]).reshape(batch, -1, height * width)
     y = (weight.flatten(1).expand(batch, -1, -1) @ patches).unflatten(2, (height, width))
     return y if bias is None else y + bias.to(y.dtype)[:, None, None]

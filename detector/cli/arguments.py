@@ -75,8 +75,11 @@ def _evaluate(add: Add, parser: argparse.ArgumentParser) -> None:
     )
     add("--imgsz", "--tile", "--device", "--json")
     add("--out", help="write a report here")
+    add("--save", action="append", default=[], choices=("coco", "voc", "kitti"), help="put the detections in --out")
     add(
-        "--save", action="append", default=[], choices=("coco", "voc", "kitti"), help="put the detections in --out"
+        "--multi-label",
+        action=argparse.BooleanOptionalAction,
+        help="several classes a point (default: as trained)",
     )
     add("--robustness", action="store_true", help="also score under changes of brightness and blur")
 

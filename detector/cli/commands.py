@@ -38,9 +38,7 @@ _OUR_JSON = (b'{"protocol"', b'{"parameters"', b'{"layout"', b'[{"image"', b"[]"
 
 def train(arguments: Namespace) -> None:
     common = {"plugins": arguments.plugin, "started": arguments.started}
-    fixed = _given(
-        arguments, "config", "out", "epochs", "minutes", "batch", "imgsz", "seed", "weights", "overrides"
-    )
+    fixed = _given(arguments, "config", "out", "epochs", "minutes", "batch", "imgsz", "seed", "weights", "overrides")
     if arguments.resume and fixed:
         raise UserError(f"A resumed run keeps its own settings; leave out: {', '.join(fixed)}.")
     if not arguments.resume and not (arguments.data and arguments.out):
@@ -65,6 +63,7 @@ def evaluate(arguments: Namespace) -> None:
         "out",
         "save",
         "robustness",
+        "multi_label",
         "imgsz",
         "tile",
         "device",
@@ -125,9 +124,7 @@ def check_data(arguments: Namespace) -> None:
 
     _check_json(arguments)
     load_plugins(arguments.plugin)
-    report = check_data(
-        Dataset(arguments.data), load_config(arguments.config, _overrides(arguments)), arguments.out
-    )
+    report = check_data(Dataset(arguments.data), load_config(arguments.config, _overrides(arguments)), arguments.out)
     print(describe(report))
     if arguments.json:
         write_json(arguments.json, report)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ def clean(split: Split) -> Split:
     """Order corners, clip to the image, and drop empty and repeated boxes. Each change adds a problem."""
     boxes, problems = split.boxes, list(split.problems)
 
-    def note(kind: str, mask: np.ndarray) -> None:
+    def note(kind: str, mask: Any) -> None:
         for index in np.flatnonzero(mask).tolist():
             image, corners = boxes.image[index], ", ".join(f"{value:.1f}" for value in boxes.xyxy[index])
             file, picture = str(split.images.label_file[image]), str(split.images.file[image])

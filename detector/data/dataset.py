@@ -60,9 +60,7 @@ class Dataset:
 def shared_classes(splits: Sequence[Split]) -> dict[str, int]:
     """One class list for several splits: that of a split which has every name, or else all names in order."""
     names = {name for split in splits for name in split.classes}
-    return next(
-        (split.classes for split in splits if len(split.classes) == len(names)), numbered(sorted_names(names))
-    )
+    return next((split.classes for split in splits if len(split.classes) == len(names)), numbered(sorted_names(names)))
 
 
 def join(splits: Sequence[Split]) -> Split:
@@ -73,8 +71,7 @@ def join(splits: Sequence[Split]) -> Split:
     splits = [split.with_classes(classes) for split in splits]
     offsets = np.cumsum([0, *map(len, splits)])
     boxes = [
-        split.boxes._replace(image=split.boxes.image + start)
-        for split, start in zip(splits, offsets, strict=False)
+        split.boxes._replace(image=split.boxes.image + start) for split, start in zip(splits, offsets, strict=False)
     ]
     problems = [problem for split in splits for problem in split.problems]
     return Split(classes, stack([split.images for split in splits]), stack(boxes), problems)
@@ -119,9 +116,7 @@ def _read_dataset_file(path: Path, parents: tuple[Path, ...]) -> Layout | None:
     mapped = partial(_map_classes, file, content, sources)
     if "lists" in content:
         lists = {name: file.parent / listing for name, listing in content["lists"].items()}
-        return Layout(
-            "merged", {name: lambda own=own: mapped(_listed(sources, own)) for name, own in lists.items()}
-        )  # type: ignore[misc]
+        return Layout("merged", {name: lambda own=own: mapped(_listed(sources, own)) for name, own in lists.items()})  # type: ignore[misc]
     parts: dict[str, list[tuple[Dataset, str]]] = {}
     for source in sources:
         roles = {source.layout.train: "train", source.layout.val: "val"} if source.layout.train else {}

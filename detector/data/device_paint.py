@@ -53,9 +53,7 @@ class DevicePainter:
 
     @classmethod
     def if_possible(cls, source: Batches, device: torch.device) -> "DevicePainter | None":
-        room = (
-            torch.cuda.mem_get_info(device)[0] * _SHARE_OF_FREE_MEMORY if device.type == "cuda" else float("inf")
-        )
+        room = torch.cuda.mem_get_info(device)[0] * _SHARE_OF_FREE_MEMORY if device.type == "cuda" else float("inf")
         if source.store.pixels is not None and source.store.bytes <= room and not source.augmentations:
             return cls(source, device)
         cause = "augment.extra works on painted images" if source.augmentations else "the images don't fit there"
@@ -70,18 +68,14 @@ class DevicePainter:
         return Batch(self._paint(self.pixels, size, *on_device), plans.targets)
 
 
-def paint_batch(
-    pixels: Tensor, size: int, starts: Tensor, sizes: Tensor, inverses: Tensor, gains: Tensor
-) -> Tensor:
+def paint_batch(pixels: Tensor, size: int, starts: Tensor, sizes: Tensor, inverses: Tensor, gains: Tensor) -> Tensor:
     """(B, size, size, 3) uint8. Each output pixel finds the tile that it lies in, and samples it bilinearly."""
     centres = torch.arange(size, device=pixels.device) + 0.5
     x = y = width = height = centres.new_ones(len(starts), size, size)
     start = torch.full_like(x, -1, dtype=torch.int64)
     for tile in range(_TILES):
         matrix, extent = inverses[:, tile, :, :, None, None], sizes[:, tile, :, None, None]
-        place = (
-            matrix[:, :, 0] * centres + matrix[:, :, 1] * centres[:, None] + matrix[:, :, 2]
-        )  # (B, xy, size, size)
+        place = matrix[:, :, 0] * centres + matrix[:, :, 1] * centres[:, None] + matrix[:, :, 2]  # (B, xy, size, size)
         inside = ((place >= 0) & (place < extent)).all(1)
         x, y = torch.where(inside, place[:, 0], x), torch.where(inside, place[:, 1], y)
         width, height = torch.where(inside, extent[:, 0], width), torch.where(inside, extent[:, 1], height)
@@ -91,14 +85,10 @@ def paint_batch(
     def row(at: Tensor) -> Tensor:
         first = start.clamp(min=0) + at.long() * width.long()
         return (
-            pixels[first + x.floor().long()]
-            .float()
-            .lerp(pixels[first + x.ceil().long()].float(), x.frac()[..., None])
+            pixels[first + x.floor().long()].float().lerp(pixels[first + x.ceil().long()].float(), x.frac()[..., None])
         )
 
-    colours = torch.where(
-        start[..., None] >= 0, row(y.floor()).lerp(row(y.ceil()), y.frac()[..., None]), PAD_VALUE
-    )
+    colours = torch.where(start[..., None] >= 0, row(y.floor()).lerp(row(y.ceil()), y.frac()[..., None]), PAD_VALUE)
     return _shift_colours(colours, gains).round().to(torch.uint8)
 
 

@@ -69,17 +69,14 @@ def by_stem(folder: PathLike, suffixes: Collection[str]) -> dict[str, str]:
 
 def split_name(text: str) -> str | None:
     """`val` for `valid`, `val2017`, `instances_Validation` and the like."""
-    return next(
-        (SPLIT_NAMES[word] for word in re.findall("[a-z]+", text.lower())[::-1] if word in SPLIT_NAMES), None
-    )
+    return next((SPLIT_NAMES[word] for word in re.findall("[a-z]+", text.lower())[::-1] if word in SPLIT_NAMES), None)
 
 
 def name_splits(paths: list[Path], words: list[str]) -> dict[str, Path]:
     """Name each path after the split in its `words`. Those that would share a name keep their words."""
     names = [split_name(text) or (UNSPLIT if len(paths) == 1 else text) for text in words]
     return {
-        name if names.count(name) == 1 else text: path
-        for name, text, path in zip(names, words, paths, strict=True)
+        name if names.count(name) == 1 else text: path for name, text, path in zip(names, words, paths, strict=True)
     }
 
 
@@ -101,7 +98,5 @@ def locate(written: str, source: Path, root: Path) -> Path:
     if len(fitting) == 1 or (readings[0].exists() and ".." not in path.parts):
         return readings[0] if readings[0].exists() else fitting[0]
     if fitting:
-        raise BadFile(
-            source, f"'{written}' could mean any of: {', '.join(map(str, fitting))}. Write the full path."
-        )
+        raise BadFile(source, f"'{written}' could mean any of: {', '.join(map(str, fitting))}. Write the full path.")
     raise BadFile(source, f"'{written}' was not found. Tried: {', '.join(map(str, readings))}")

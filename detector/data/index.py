@@ -85,9 +85,7 @@ def build_split(
         records = list(records)
         sizes = np.array([_measure(record) for record in records], np.int64).reshape(-1, 2)
         boxes = [box for record in records for box in record.boxes]
-        numbers = np.fromiter(chain.from_iterable(box[1:] for box in boxes), float).reshape(
-            -1, len(Box._fields) - 1
-        )
+        numbers = np.fromiter(chain.from_iterable(box[1:] for box in boxes), float).reshape(-1, len(Box._fields) - 1)
     xyxy, (line, kind, box_area, area, truncation, occlusion) = numbers[:, :4], numbers[:, 4:].T.copy()
     image = np.repeat(np.arange(len(records)), [len(record.boxes) for record in records])
     relative = np.array([record.relative for record in records], bool)[:, None]

@@ -61,8 +61,7 @@ class Batches(Dataset[Any]):
     def samples(self, request: Request) -> tuple[torch.Tensor, list[Labels]]:
         images = torch.empty(len(self.own_slots), request.size, request.size, 3, dtype=torch.uint8)
         labels = [
-            self._sample(*draw, request, out)
-            for draw, out in zip(self.draws(request), images.numpy(), strict=True)
+            self._sample(*draw, request, out) for draw, out in zip(self.draws(request), images.numpy(), strict=True)
         ]
         return images, labels
 

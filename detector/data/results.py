@@ -53,9 +53,7 @@ def _image_lookup(split: Split) -> dict[Any, int]:
 def _find_image(lookup: Mapping[Any, int], key: Any) -> int:
     index = lookup.get(name_key(key) if isinstance(key, str) else key)
     if index is None or index == _AMBIGUOUS:
-        raise ValueError(
-            f"{'no image' if index is None else 'more than one image'} of the split is called {key!r}"
-        )
+        raise ValueError(f"{'no image' if index is None else 'more than one image'} of the split is called {key!r}")
     return index
 
 
@@ -64,15 +62,13 @@ def _read_coco(path: Path, split: Split) -> Detections:
     entries = entries.get("annotations") if isinstance(entries, dict) else entries
     if not isinstance(entries, list):
         raise BadFile(path, "not COCO results: expected a list of {image_id, category_id, bbox, score}")
-    images, classes = _image_lookup(split), {id: index for index, id in enumerate(split.classes.values())}
-    classes |= {str(id): index for id, index in classes.items()}
+    images = _image_lookup(split)
+    classes = {key: index for index, id in enumerate(split.classes.values()) for key in (id, str(id))}
 
     def column(key: str, lookup: Mapping[Any, int] | None = None) -> np.ndarray:
         values = map(itemgetter(key), entries)
         return (
-            np.fromiter(map(lookup.__getitem__, values), np.int64)
-            if lookup is not None
-            else np.fromiter(values, float)
+            np.fromiter(map(lookup.__getitem__, values), np.int64) if lookup is not None else np.fromiter(values, float)
         )
 
     try:
@@ -124,9 +120,7 @@ class _TextReader:
             for line, fields in read_rows(file) if name != "classes" else ():
                 try:
                     found += (
-                        self._voc(class_name, fields, file, line)
-                        if per_class
-                        else self._own(name, fields, file, line)
+                        self._voc(class_name, fields, file, line) if per_class else self._own(name, fields, file, line)
                     )
                 except ValueError as error:
                     raise BadFile(file, str(error), line) from error
@@ -142,9 +136,7 @@ class _TextReader:
         if len(fields) < 6:
             raise ValueError(f"expected `image score x1 y1 x2 y2`, and found {len(fields)} values")
         score, x1, y1, x2, y2 = to_numbers(fields[-5:], file, line)
-        return [
-            (_find_image(self.images, " ".join(fields[:-5])), self._class(name), score, x1 - 1, y1 - 1, x2, y2)
-        ]
+        return [(_find_image(self.images, " ".join(fields[:-5])), self._class(name), score, x1 - 1, y1 - 1, x2, y2)]
 
     def _own(self, name: str, fields: list[str], file: str, line: int) -> list[Row]:
         image = _find_image(self.images, name)
@@ -156,18 +148,12 @@ class _TextReader:
             spaced = kind.replace("_", " ")
             return [(image, self._class(spaced if spaced in self.classes else kind), score, x1, y1, x2, y2)]
         if len(fields) != 6:
-            raise ValueError(
-                f"expected YOLO's `class cx cy w h score` or KITTI's 16 values, and found {len(fields)}"
-            )
+            raise ValueError(f"expected YOLO's `class cx cy w h score` or KITTI's 16 values, and found {len(fields)}")
         *numbers, score = to_numbers(fields, file, line)
         box, (width, height) = parse_row(numbers, self.names, file, line), self.split.images.size[image].tolist()
         if not width:
-            raise ValueError(
-                f"YOLO results need the size of {self.split.images.file[image]}, which cannot be read"
-            )
-        return [
-            (image, self._class(box.name), score, box.x1 * width, box.y1 * height, box.x2 * width, box.y2 * height)
-        ]
+            raise ValueError(f"YOLO results need the size of {self.split.images.file[image]}, which cannot be read")
+        return [(image, self._class(box.name), score, box.x1 * width, box.y1 * height, box.x2 * width, box.y2 * height)]
 
 
 def write_detections(format: str, out: Path, split: Split, split_name: str, detections: Detections) -> Path:
@@ -197,9 +183,7 @@ def write_detections(format: str, out: Path, split: Split, split_name: str, dete
     if format == "voc":
         for index, name in enumerate(split.classes):
             if re.search(r'[/\\:*?"<>|\x00-\x1f]', name):
-                raise UserError(
-                    f"VOC results are named after their classes, and '{name}' cannot be a file's name."
-                )
+                raise UserError(f"VOC results are named after their classes, and '{name}' cannot be a file's name.")
             own = listed(rows(detections, detections.classes == index))
             lines = [
                 f"{stems[image]} {score!r} {x1 + 1:.3f} {y1 + 1:.3f} {x2:.3f} {y2:.3f}\n"
@@ -210,9 +194,7 @@ def write_detections(format: str, out: Path, split: Split, split_name: str, dete
         files, names = {name: [] for name in stems}, ["_".join(name.split()) for name in split.classes]
         for image, index, score, box in listed(detections):
             corners = " ".join(f"{value:.3f}" for value in box)
-            files[stems[image]].append(
-                f"{names[index]} -1 -1 -10 {corners} -1 -1 -1 -1000 -1000 -1000 -10 {score!r}\n"
-            )
+            files[stems[image]].append(f"{names[index]} -1 -1 -10 {corners} -1 -1 -1 -1000 -1000 -1000 -10 {score!r}\n")
     folder = out / f"{format}_results"
     if folder.exists():  # files of an earlier split would be scored along with these
         raise BadFile(folder, "exists already; remove it, or choose another --out")

@@ -33,9 +33,7 @@ def choose_splits(dataset: Dataset, config: DataConfig) -> tuple[str, str]:
     preferred = [config.train or dataset.layout.train, *(name for name in ("train", "trainval") if name in names)]
     train = next(filter(None, preferred), names[0] if len(names) == 1 else None)
     if train is None:
-        raise BadFile(
-            dataset.path, f"has no training split among {', '.join(names)}. Name one with data.train=NAME."
-        )
+        raise BadFile(dataset.path, f"has no training split among {', '.join(names)}. Name one with data.train=NAME.")
     if not config.val and config.train == "trainval" and val == "val":
         val = "test" if "test" in names else HOLDOUT
     return train, val
@@ -49,9 +47,7 @@ def training_data(dataset: Dataset, config: DataConfig, seed: int) -> TrainingDa
     if not config.skip_broken:
         refuse_errors(errors, "To train without the images concerned, add data.skip_broken=true.")
     for name, split in splits.items():
-        splits[name] = (
-            split.take(~np.isin(split.images.file, [error.image for error in errors])) if errors else split
-        )
+        splits[name] = split.take(~np.isin(split.images.file, [error.image for error in errors])) if errors else split
         if not len(splits[name]):
             raise BadFile(dataset.path, f"the split '{name}' is empty: it has no usable image")
     classes = shared_classes(list(splits.values()))

@@ -110,18 +110,12 @@ def verify(runtime: Runtime, reference: Exportable, batches: Sequence[Tensor], h
         *detections, points = (output.cpu() for output in runtime.run(images))
         expected = reference(to_input(images))[-1]
         if points.shape != expected.shape:
-            raise UserError(
-                f"The export gives the shape {list(points.shape)}, and PyTorch {list(expected.shape)}."
-            )
+            raise UserError(f"The export gives the shape {list(points.shape)}, and PyTorch {list(expected.shape)}.")
         box, score = (float(part.max()) for part in (points - expected).abs().tensor_split([4], 1))
         if not (box <= box_limit and score <= score_limit):
-            raise UserError(
-                f"The export differs from PyTorch by {box:.3g} px in a box and {score:.3g} in a score."
-            )
+            raise UserError(f"The export differs from PyTorch by {box:.3g} px in a box and {score:.3g} in a score.")
         if reference.selection:
-            ours, theirs = (
-                rows[:, 5].sort().values for rows in (suppress(points, reference.selection), *detections)
-            )
+            ours, theirs = (rows[:, 5].sort().values for rows in (suppress(points, reference.selection), *detections))
             if ours.shape != theirs.shape or not torch.allclose(ours, theirs):
                 raise UserError("The export's NMS keeps other boxes than PyTorch's.")
         worst = max(worst, box)

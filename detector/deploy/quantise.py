@@ -29,9 +29,7 @@ def quantise(source: Path, target: Path, images: Iterable[np.ndarray], runtime: 
     before_silu = multiplied & squashed
     convolutions = [node.name for node in graph.node if node.op_type == "Conv" and node.output[0] in before_silu]
     # OpenVINO fuses the activation into an integer convolution. ONNX Runtime only has one with an integer output.
-    options = (
-        {"OpTypesToExcludeOutputQuantization": ["Conv"], "QuantizeBias": False} if runtime == "openvino" else {}
-    )
+    options = {"OpTypesToExcludeOutputQuantization": ["Conv"], "QuantizeBias": False} if runtime == "openvino" else {}
     with quiet():
         tools.quantize_static(
             source,

@@ -120,9 +120,7 @@ class OpenVinoRuntime(Runtime):
                 self.model.reshape(list(image.shape))
                 # Left alone it would choose bfloat16 on some CPUs, and boxes would move by pixels.
                 settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-                self.requests[image.shape] = self.core.compile_model(
-                    self.model, "CPU", settings
-                ).create_infer_request()
+                self.requests[image.shape] = self.core.compile_model(self.model, "CPU", settings).create_infer_request()
             outputs.append(list(map(torch.from_numpy, self.requests[image.shape].infer(image).to_tuple())))
             if self.info.nms:
                 outputs[-1][0][:, 0] = index
@@ -150,9 +148,7 @@ def _vetted_metadata(path: Path) -> bytes | None:
     with zipfile.ZipFile(path) as archive:
         members = {name.partition("/")[2]: archive.read(name) for name in archive.namelist()}
     for name, data in members.items():
-        described_code = name.endswith(".json") and re.search(
-            rb'"use_pickle":\s*true|"guards_code":\s*\[\s*"', data
-        )
+        described_code = name.endswith(".json") and re.search(rb'"use_pickle":\s*true|"guards_code":\s*\[\s*"', data)
         if described_code or (data and re.search(r"\.pt$|aotinductor|_obj_", name)):
             raise BadFile(path, f"refused, because loading its part '{name}' could run code")
     return members.get(f"extra/{KEY}")
@@ -170,9 +166,7 @@ class TensorRtRuntime(Runtime):
             self.runtime = library.Runtime(library.Logger(library.Logger.WARNING))
             self.engine = self.runtime.deserialize_cuda_engine(data[end:])
             if self.engine is None:
-                raise BadFile(
-                    path, "TensorRT cannot load it; an engine only runs on the GPU and version that built it"
-                )
+                raise BadFile(path, "TensorRT cannot load it; an engine only runs on the GPU and version that built it")
             self.context = self.engine.create_execution_context()
 
     def run(self, images: Tensor) -> list[Tensor]:

@@ -86,9 +86,7 @@ def _plan_runs(
     runs, main = [], Dataset(data)
     if main.path.stem in study.datasets:
         raise UserError(f"The study has a further dataset called '{main.path.stem}', as --data is. Rename it.")
-    for name, dataset in (
-        {main.path.stem: main} | {key: Dataset(own) for key, own in study.datasets.items()}
-    ).items():
+    for name, dataset in ({main.path.stem: main} | {key: Dataset(own) for key, own in study.datasets.items()}).items():
         for seed in range(seeds):
             for title, variant in study.variants.items():
                 config = load_config(

@@ -30,9 +30,7 @@ def check_data(dataset: Dataset, config: Config, out: Path | None = None) -> dic
             splits[name] = dataset.split(name)
         except UserError as error:
             problems.append(
-                Problem(
-                    "error", "unreadable split", getattr(error, "file", str(dataset.path)), 0, f"'{name}': {error}"
-                )
+                Problem("error", "unreadable split", getattr(error, "file", str(dataset.path)), 0, f"'{name}': {error}")
             )
     classes = dataset.classes()
     splits = {name: split.with_classes(classes) for name, split in splits.items()}

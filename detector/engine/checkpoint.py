@@ -43,9 +43,8 @@ class Checkpoint:
         return buffer.getbuffer()
 
     def info(self) -> ModelInfo:
-        return ModelInfo(
-            self.classes, [self.config.train.imgsz] * 2, val_split=self.val_split, held_out=self.held_out
-        )
+        imgsz, multi_label = [self.config.train.imgsz] * 2, self.config.scoring.multi_label
+        return ModelInfo(self.classes, imgsz, multi_label=multi_label, val_split=self.val_split, held_out=self.held_out)
 
     def build_model(self) -> Detector:
         with torch.random.fork_rng([]):
@@ -76,12 +75,11 @@ def load_checkpoint(path: PathLike) -> Checkpoint:
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise BadFile(path, "not a checkpoint of detector or of Ultralytics YOLOv8")
     if content["format"] > FORMAT:
-        raise BadFile(
-            path, f"has format {content['format']}, and this version reads up to {FORMAT}; upgrade detector"
-        )
+        raise BadFile(path, f"has format {content['format']}, and this version reads up to {FORMAT}; upgrade detector")
     try:
         fields = {field.name: content[field.name] for field in dataclasses.fields(Checkpoint)}
-        return Checkpoint(**fields | {"config": config_from_dict(fields["config"])})
+        fields["config"] = config_from_dict(fields["config"])
+        return Checkpoint(**fields)
     except KeyError as error:
         raise BadFile(path, f"the checkpoint has no {error}") from error
     except UserError as error:

@@ -44,7 +44,7 @@ def evaluate(
     """Score `weights` or `detections`, and return the figures that `evaluate --json` writes.
 
     `out` receives the report, and the detections in each format of `save`. `predictor_options` are `imgsz`,
-    `tile` and `device`.
+    `tile`, `multi_label` and `device`.
     """
     if (weights is None) == (detections is None):
         raise UserError("Give either weights or detections to score.")
@@ -90,9 +90,7 @@ def _run_model(
 ) -> tuple[Detections, dict[str, Any]]:
     from detector.engine.detect_split import detect_split
 
-    score(
-        split, Detections.of([], [], [], []), protocol
-    )  # if the protocol cannot run, say so before the slow part
+    score(split, Detections.of([], [], [], []), protocol)  # if the protocol cannot run, say so before the slow part
     found, ms_per_image, notes = detect_split(predictor, split)
     cap, objects = predictor.selection.max_det, np.bincount(split.boxes.image[split.boxes.kind == Kind.OBJECT])
     if (objects > cap).any() and not predictor.tile:
@@ -101,7 +99,11 @@ def _run_model(
         )
     if predictor.runtime.info.nms:
         notes.append("This export drops low scores itself, so its AP is lower than the checkpoint's.")
-    facts = predictor.cost() | {"ms_per_image": ms_per_image, "notes": notes}
+    facts: dict[str, Any] = predictor.cost() | {
+        "ms_per_image": ms_per_image,
+        "multi_label": predictor.selection.multi_label,
+        "notes": notes,
+    }
     if robustness:
         facts["robustness"] = []
         for sweep, (degrade, neutral, strengths) in SWEEPS.items():

@@ -154,9 +154,7 @@ def _test_batches(info: ModelInfo, pictures: list[str]) -> list[torch.Tensor]:
         )
 
     wide = [blobs(long, short) for _ in range(1 if info.fixed else 2)]
-    return [
-        _batch(images, info) for images in (wide, [blobs(short, long)], *([read_image(f)] for f in pictures[:2]))
-    ]
+    return [_batch(images, info) for images in (wide, [blobs(short, long)], *([read_image(f)] for f in pictures[:2]))]
 
 
 def _measure(label: str, runtime: Runtime, dataset: Dataset) -> float:

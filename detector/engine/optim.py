@@ -43,9 +43,7 @@ class Muon(torch.optim.Optimizer):
     def _buffers(self, parameters: list[Tensor], key: str) -> list[Tensor]:
         for parameter in parameters:
             if key not in self.state[parameter]:
-                self.state[parameter][key] = (
-                    parameter.new_zeros(()) if key == "step" else torch.zeros_like(parameter)
-                )
+                self.state[parameter][key] = parameter.new_zeros(()) if key == "step" else torch.zeros_like(parameter)
         return [self.state[parameter][key] for parameter in parameters]
 
     def _muon(self, group: dict[str, Any], parameters: list[Any], overflowed: Tensor | None) -> None:
@@ -59,9 +57,7 @@ class Muon(torch.optim.Optimizer):
         torch._foreach_mul_(parameters, 1 - lr * group["weight_decay"])
         alike = defaultdict(list)
         for parameter, gradient in zip(parameters, gradients, strict=True):
-            alike[parameter.shape].append(
-                (parameter.movedim(1, -1), gradient.movedim(1, -1))
-            )  # as they lie in memory
+            alike[parameter.shape].append((parameter.movedim(1, -1), gradient.movedim(1, -1)))  # as they lie in memory
         for pairs in alike.values():
             weights, directions = zip(*pairs, strict=True)
             stacked = torch.stack(directions)
@@ -105,12 +101,8 @@ def muon(
 
 
 @register("optimizer", "sgd")
-def sgd(
-    model: nn.Module, lr: float = 0.01, momentum: float = 0.937, weight_decay: float = 0.0005
-) -> torch.optim.SGD:
-    optimizer = torch.optim.SGD(
-        _decay_groups(model, weight_decay), lr, momentum, nesterov=momentum > 0, fused=True
-    )
+def sgd(model: nn.Module, lr: float = 0.01, momentum: float = 0.937, weight_decay: float = 0.0005) -> torch.optim.SGD:
+    optimizer = torch.optim.SGD(_decay_groups(model, weight_decay), lr, momentum, nesterov=momentum > 0, fused=True)
     # Left to itself, fused SGD starts from uninitialised buffers if the scaler skips its first step.
     for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
         optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

@@ -97,9 +97,7 @@ def _read(source: Source) -> tuple[Source, np.ndarray | BadFile]:
 def _predict_video(predictor: Predictor, source: Source, results: _Results, out: Path | None) -> None:
     video, writer = Video(source), None
     with ExitStack() as stack:
-        for index, frame in enumerate(
-            tqdm(ahead(video), source.name, video.length or None, leave=False, disable=None)
-        ):
+        for index, frame in enumerate(tqdm(ahead(video), source.name, video.length or None, leave=False, disable=None)):
             results.add(result := predictor(frame), image=source.name, frame=index)
             if out and writer is None:
                 path = _free_path(out, source.name, {".mp4", ".avi", ".mov", ".mkv"}, ".mp4")

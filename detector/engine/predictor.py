@@ -72,16 +72,14 @@ class Predictor:
     def __call__(self, source: list[Any]) -> list[Result]: ...
     def __call__(self, source: Picture | list[Any]) -> Result | list[Result]:
         """Detect objects in a file, a PIL image or an (H, W, 3) uint8 **RGB** array, or in a list of them."""
-        several = isinstance(source, list | tuple)
-        images = [to_rgb(own) for own in (source if several else [source])]  # type: ignore[union-attr]
-        results = [Result(*own, [self.classes[index] for index in own.classes]) for own in self.detect(images)]
-        return results if several else results[0]
+        if not isinstance(source, list):
+            return self([source])[0]
+        found = self.detect([to_rgb(picture) for picture in source])
+        return [Result(*own, [self.classes[index] for index in own.classes]) for own in found]
 
     def detect(self, images: Sequence[np.ndarray]) -> list[Found]:
         return (
-            [self._detect_in_tiles(image, self.tile) for image in images]
-            if self.tile
-            else self._detect_whole(images)
+            [self._detect_in_tiles(image, self.tile) for image in images] if self.tile else self._detect_whole(images)
         )
 
     def cost(self) -> dict[str, Any]:
@@ -122,10 +120,17 @@ def open_runtime(
 
 
 def open_for_scoring(
-    weights: PathLike, max_det: int | None, imgsz: int | None = None, tile: int | None = None, device: str = "auto"
+    weights: PathLike,
+    max_det: int | None = None,
+    multi_label: bool | None = None,
+    imgsz: int | None = None,
+    tile: int | None = None,
+    device: str = "auto",
 ) -> Predictor:
+    runtime = open_runtime(weights, device)
+    multi_label = runtime.info.multi_label if multi_label is None else multi_label
     return Predictor(
-        open_runtime(weights, device), replace(SCORING, max_det=max_det or SCORING.max_det), imgsz, tile
+        runtime, replace(SCORING, max_det=max_det or SCORING.max_det, multi_label=multi_label), imgsz, tile
     )
 
 
@@ -156,20 +161,14 @@ def to_rgb(picture: Picture) -> np.ndarray:
         picture = np.asarray(picture if picture.mode.startswith("I;16") else picture.convert("RGB"))
     if isinstance(picture, np.ndarray) and picture.dtype.kind == "u" and picture.dtype.itemsize == 2:
         picture = (picture >> 8).astype(np.uint8)
-    valid = (
-        isinstance(picture, np.ndarray) and picture.dtype == np.uint8 and picture.size and picture.ndim in (2, 3)
-    )
+    valid = isinstance(picture, np.ndarray) and picture.dtype == np.uint8 and picture.size and picture.ndim in (2, 3)
     if not valid or picture.shape[2:] not in ((), (1,), (3,), (4,)):
-        given = (
-            f"{picture.dtype} of shape {picture.shape}" if hasattr(picture, "shape") else type(picture).__name__
-        )
+        given = f"{picture.dtype} of shape {picture.shape}" if hasattr(picture, "shape") else type(picture).__name__
         raise UserError(f"Expected a path, a PIL image or an (H, W, 3) uint8 RGB array; got {given}.")
     return picture[..., :3] if picture.shape[2:] in ((3,), (4,)) else cv2.cvtColor(picture, cv2.COLOR_GRAY2RGB)
 
 
-def batches_by_shape(
-    frames: Sequence[Letterbox], device: torch.device, most: int | None = None
-) -> Iterator[list[int]]:
+def batches_by_shape(frames: Sequence[Letterbox], device: torch.device, most: int | None = None) -> Iterator[list[int]]:
     """Batches of images that pad to the same shape, so that an image's result doesn't depend on its company."""
     groups = defaultdict(list)
     for index, frame in enumerate(frames):

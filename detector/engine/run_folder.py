@@ -53,7 +53,8 @@ class RunFolder:
             refuse_used(path)
         for leftover in self.path.glob(".*.partial.*"):
             leftover.unlink()
-        self._writer, self._board = ThreadPoolExecutor(1), None
+        self._writer = ThreadPoolExecutor(1)
+        self._board: SummaryWriter | None = None
         self._pending: Future[None] | None = None
 
     def begin(self, last: Checkpoint, history: list[Row], facts: dict[str, Any]) -> None:

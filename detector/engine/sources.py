@@ -33,7 +33,7 @@ class Source(NamedTuple):
 def find_sources(given: Sequence[PathLike], skip: Path | None = None) -> list[Source]:
     """Files under the folder `skip`, where results go, are not picked up from folders and globs."""
     files, cameras, suffixes = [], [], SUFFIXES | VIDEO_SUFFIXES
-    for text in map(os.fspath, given):
+    for text in map(str, given):
         if os.path.isfile(text):
             files.append(text)
         elif text.isdecimal() and not os.path.exists(text):
@@ -42,9 +42,7 @@ def find_sources(given: Sequence[PathLike], skip: Path | None = None) -> list[So
             found = list_files(text, suffixes, recursive=True) or sorted(glob.glob(text, recursive=True))
             found = [file for file in found if Path(file).suffix.lower() in suffixes and not os.path.isdir(file)]
             if not found:
-                raise BadFile(
-                    text, "holds no images or videos" if os.path.isdir(text) else "no such file or folder"
-                )
+                raise BadFile(text, "holds no images or videos" if os.path.isdir(text) else "no such file or folder")
             files += [
                 file
                 for file in found

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
@@ -50,8 +51,9 @@ class Step:
         self.steps_per_update = max(round(settings.accumulate_to / batch), 1)
         self.trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.parallel = DistributedDataParallel(model, broadcast_buffers=False) if world.size > 1 else None
-        self._eager: tuple[Any, Any] = (model if self.parallel is None else self.parallel, self.criterion)
-        self._network, self._loss = self._eager
+        self._eager = (model if self.parallel is None else self.parallel, self.criterion)
+        self._network: Callable[..., Any] = self._eager[0]
+        self._loss: Callable[..., Tensor] = self.criterion
         self._graphed = self._prepare_graphs(world) if settings.cuda_graph else None
 
     def __call__(self, batch: Batch, lr_factor: float, update: bool = True) -> Tensor:
@@ -79,9 +81,7 @@ class Step:
         try:
             terms = self._gradients(images, Targets(*targets))
         except torch._dynamo.exc.TorchDynamoException as error:
-            log.warning(
-                "Compilation failed, so training goes on without it: %s", str(error).strip().splitlines()[0]
-            )
+            log.warning("Compilation failed, so training goes on without it: %s", str(error).strip().splitlines()[0])
             self._network, self._loss = self._eager
             terms = self._gradients(images, Targets(*targets))
         if update:

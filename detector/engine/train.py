@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 import shlex
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -68,10 +69,8 @@ def train(
     own_model = {"model": asdict(start.config.model), "loss": {"iou": start.config.loss.iou}} if start else None
     flags = [f"train.{key}={value}" for key, value in settings.items() if value is not None]
     flags += ["train.minutes=null"] * (settings.get("epochs") is not None and settings.get("minutes") is None)
-    names = config if isinstance(config, list | tuple) else [config]
-    return _run(
-        load_config(names, [*flags, *overrides], own_model), data, Path(out), start, None, on_epoch, started
-    )
+    names = [config] if isinstance(config, str | os.PathLike) else config
+    return _run(load_config(names, [*flags, *overrides], own_model), data, Path(out), start, None, on_epoch, started)
 
 
 def resume(
@@ -160,9 +159,7 @@ def _offering_resume(out: Path) -> Iterator[None]:
         raise
     except RuntimeError as error:
         if isinstance(error, torch.OutOfMemoryError):
-            raise UserError(
-                "The device ran out of memory. Start again with a smaller --batch or --imgsz."
-            ) from error
+            raise UserError("The device ran out of memory. Start again with a smaller --batch or --imgsz.") from error
         if "DataLoader worker" not in str(error):  # PyTorch has no type for it
             raise
         raise UserError(
@@ -234,20 +231,14 @@ def _assemble(
     pack = partial(pack_targets, strides=model.strides, tiny_boxes=config.loss.tiny_boxes)
     with world.failing_together():
         store = ImageStore(data.train.images, settings.imgsz, budget, shared=workers > 0)
-        validator = Validator(
-            data.val, config, pack, device, world, budget - store.bytes * (store.pixels is not None)
-        )
+        validator = Validator(data.val, config, pack, device, world, budget - store.bytes * (store.pixels is not None))
     source = Batches(data.train, store, config.augment, pack, batch, settings.seed, world.rank, world.size)
 
     epoch, schedule = len(progress.history), Schedule(config, source.steps)
     if settings.minutes:
-        schedule = TimedSchedule(
-            config, source.steps, started + 60 * settings.minutes, Position(epoch, progress.done)
-        )
+        schedule = TimedSchedule(config, source.steps, started + 60 * settings.minutes, Position(epoch, progress.done))
     long_run = (
-        settings.minutes >= 20
-        if settings.minutes
-        else source.steps * settings.epochs >= STEPS_THAT_REPAY_COMPILING
+        settings.minutes >= 20 if settings.minutes else source.steps * settings.epochs >= STEPS_THAT_REPAY_COMPILING
     )
     painter = DevicePainter.if_possible(source, device) if settings.paint_on_device else None
     if settings.compile.lower() == "true" or (settings.compile == "auto" and long_run):
@@ -260,9 +251,7 @@ def _assemble(
     if painter:
         batches = ((request, painter.paint(plans, request.size)) for request, plans in batches)
     where = "decoded as they are read" if store.pixels is None else f"kept in {store.bytes / 2**20:,.0f} MB"
-    say(
-        f"Device {device}, {str(step.precision).removeprefix('torch.')}, batch {batch}, {workers} workers; images {where}."
-    )
+    say(f"Device {device}, {step.precision}, batch {batch}, {workers} workers; images {where}.")
     held_out = image_keys(data.val) if data.val_name == HOLDOUT else []
     template = Checkpoint(config, data.train.names, {}, val_split=data.val_name, held_out=held_out)
     return Trainer(step, schedule, validator, world, progress, template, started), batches

@@ -101,9 +101,7 @@ class Trainer:
         seed = hash((self.template.config.train.seed, epoch, self.world.rank))
         torch.manual_seed(seed)  # for blocks that draw random numbers, such as dropout
         total = torch.zeros(len(step.criterion.names), device=step.device)
-        with tqdm(
-            range(steps), f"epoch {epoch + 1}", leave=False, disable=None if self.world.leads else True
-        ) as bar:
+        with tqdm(range(steps), f"epoch {epoch + 1}", leave=False, disable=None if self.world.leads else True) as bar:
             for index in bar:
                 began = time.monotonic()
                 request, batch = next(batches)
@@ -116,9 +114,7 @@ class Trainer:
                 self.progress.done = schedule.position(epoch, index + 1).progress
                 if self.progress.done >= 1:
                     break
-        buffers = [
-            own for model in (step.model, step.ema.model) for own in model.buffers() if own.is_floating_point()
-        ]
+        buffers = [own for model in (step.model, step.ema.model) for own in model.buffers() if own.is_floating_point()]
         self.world.average([total, *buffers])
         losses = zip(step.criterion.names, (total / (index + 1)).tolist(), strict=True)
         row: Row = {"epoch": epoch + 1, "imgsz": request.size, "lr": step.peak_rates[0] * lr_factor}
@@ -147,8 +143,7 @@ class Trainer:
 
     def _refuse_divergence(self, row: Row) -> None:
         first, loss = (
-            sum(v for k, v in own.items() if k.startswith("train/"))
-            for own in ([*self.progress.history, row][0], row)
+            sum(v for k, v in own.items() if k.startswith("train/")) for own in ([*self.progress.history, row][0], row)
         )
         weights = torch.stack(torch._foreach_norm(float_tensors(self.step.model)))
         if not (weights.isfinite().all() and math.isfinite(loss) and loss <= DIVERGED_RATIO * max(first, 1)):

@@ -57,9 +57,7 @@ def convert(path: PathLike, data: bytes, named: list[str]) -> tuple[Config, list
         raise BadFile(path, "an Ultralytics file, but it holds no model that can be read") from error
     kinds = [type(layer).__name__ for layer in layers]
     activations = {
-        type(part.fields["_modules"].get("act")).__name__
-        for part in _parts(model)
-        if type(part).__name__ == "Conv"
+        type(part.fields["_modules"].get("act")).__name__ for part in _parts(model) if type(part).__name__ == "Conv"
     }
     for levels in (["p3", "p4", "p5"], ["p2", "p3", "p4", "p5"]):
         if kinds == [kind for kind, _ in _layout(levels)] and activations == {"SiLU"}:
@@ -121,7 +119,5 @@ def _fitting_config(weights: dict[str, Tensor], levels: list[str], classes: int)
     config = load_config([f"models/yolov8{scale}"], [f"model.levels=[{','.join(levels)}]"])
     with torch.random.fork_rng([]):
         expected = Detector(config.model, classes).state_dict()
-    same = {name: own.shape for name, own in expected.items()} == {
-        name: own.shape for name, own in weights.items()
-    }
+    same = {name: own.shape for name, own in expected.items()} == {name: own.shape for name, own in weights.items()}
     return config if same else None

@@ -1,6 +1,7 @@
 """Validation during training: the loss terms and COCO AP of the averaged model, in one pass."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -32,6 +33,7 @@ class Validator:
         self.own = clean(split.take(np.arange(len(split)) % world.size == world.rank))
         self.store = ImageStore(self.own.images, config.train.imgsz, store_budget)
         self.frames = [Letterbox.plan(size, config.train.imgsz) for size in self.own.images.size]
+        self.selection = replace(SCORING, multi_label=config.scoring.multi_label)
         self.starts = self.own.box_starts()
         self.criterion = Criterion(config.loss).to(device).eval()
 
@@ -46,23 +48,17 @@ class Validator:
             size = images.shape[1], images.shape[2]
             targets = self.pack([self._labels(index) for index in batch], size)
             predictions = model(to_input(images.to(self.device)))
-            losses += len(batch) * self.criterion(
-                predictions, Targets(*(t.to(self.device) for t in targets)), size
-            )
+            losses += len(batch) * self.criterion(predictions, Targets(*(t.to(self.device) for t in targets)), size)
             for index, boxes, scores in zip(batch, *decode(predictions), strict=True):
-                own = select(boxes, scores, SCORING)
+                own = select(boxes, scores, self.selection)
                 place = index * self.world.size + self.world.rank
                 found[place] = own._replace(boxes=self.frames[index].to_original(own.boxes))
         shards = self.world.gather((found, losses.cpu()))
-        figures = score_coco(
-            self.split, to_detections({k: v for own, _ in shards for k, v in own.items()})
-        ).figures
+        figures = score_coco(self.split, to_detections({k: v for own, _ in shards for k, v in own.items()})).figures
         mean_losses = (torch.stack([own for _, own in shards]).sum(0) / len(self.split)).tolist()
         row = {f"val/{name}": value for name, value in zip(self.criterion.names, mean_losses, strict=True)}
         return row | {f"val/{name}": figures[name] for name in FIGURES}
 
     def _labels(self, index: int) -> Labels:
         boxes, own = self.own.boxes, slice(*self.starts[index : index + 2])
-        return Labels(
-            self.frames[index].to_input(boxes.xyxy[own]), boxes.classes[own], boxes.kind[own] != Kind.OBJECT
-        )
+        return Labels(self.frames[index].to_input(boxes.xyxy[own]), boxes.classes[own], boxes.kind[own] != Kind.OBJECT)

@@ -33,13 +33,9 @@ class TaskAlignedAssigner(nn.Module):
         best_metric = metric.amax(1, keepdim=True).clamp(min=torch.finfo(metric.dtype).tiny)
         return Assignment(points, metric / best_metric * overlap.amax(1, keepdim=True))
 
-    def _best_candidates(
-        self, boxes: Tensor, class_logits: Tensor, targets: Targets
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def _best_candidates(self, boxes: Tensor, class_logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor, Tensor]:
         """The points, metrics and overlaps, each (G, k), of every box's best candidates."""
-        sides = (
-            boxes.flatten(0, 1).t().contiguous()
-        )  # (4, B × A): arithmetic is faster on one coordinate at a time
+        sides = boxes.flatten(0, 1).t().contiguous()  # (4, B × A): arithmetic is faster on one coordinate at a time
         chunks = zip(targets.candidates.split(ROWS_AT_ONCE), targets.row_box.split(ROWS_AT_ONCE), strict=True)
         per_chunk = [self._best_of_rows(sides, class_logits, targets, *chunk) for chunk in chunks]
         points, metric, overlap = (torch.cat(parts).flatten() for parts in zip(*per_chunk, strict=True))

@@ -41,9 +41,7 @@ class Criterion(nn.Module):
             box, dfl = self._box_terms(predictions, targets, assignment, size)
             classes = _class_term(predictions.class_logits, targets, assignment)
             weights = self.config
-            terms = torch.stack(
-                [weights.box_weight * box, weights.class_weight * classes, weights.dfl_weight * dfl]
-            )
+            terms = torch.stack([weights.box_weight * box, weights.class_weight * classes, weights.dfl_weight * dfl])
             extra = [term(predictions, targets, assignment).reshape(1) for term in self.extra]
             return torch.cat([terms / self.normaliser(assignment.scores.sum()), *extra])
 

@@ -17,9 +17,7 @@ def bucket(count: int) -> int:
     return max(MIN_BUCKET, 1 << count.bit_length())
 
 
-def pack_targets(
-    labels: Sequence[Labels], size: Sequence[int], strides: Sequence[int], tiny_boxes: bool
-) -> Targets:
+def pack_targets(labels: Sequence[Labels], size: Sequence[int], strides: Sequence[int], tiny_boxes: bool) -> Targets:
     """Pack the labels of a batch whose images have `size` (height, width)."""
     grid = _Grid(size, strides)
     image = np.repeat(np.arange(len(labels)), [len(own.boxes) for own in labels])
@@ -74,9 +72,7 @@ class _Grid:
         columns = np.broadcast_to(self.cells[:, 0], first.shape[:2])
         corner = image[:, None] * self.points + self.level_start + first[..., 1] * columns + first[..., 0]
         heights = span[..., 1].ravel()
-        line_corner, line_step, line_length = (
-            np.repeat(a.ravel(), heights) for a in (corner, columns, span[..., 0])
-        )
+        line_corner, line_step, line_length = (np.repeat(a.ravel(), heights) for a in (corner, columns, span[..., 0]))
         return ranges(line_corner + line_step * ranges(np.zeros_like(heights), heights), line_length)
 
 

@@ -36,9 +36,7 @@ def score_coco(split: Split, detections: Detections, max_det: int | None = None)
         places = contested[part] - own.start
         for size in np.flatnonzero(positives[index]):
             outcome = hit[size, :, part], matched[size, :, part]
-            ap[index, size] = _average_precision(
-                unmatched_counts[size, own], places, *outcome, positives[index, size]
-            )
+            ap[index, size] = _average_precision(unmatched_counts[size, own], places, *outcome, positives[index, size])
         if positives[index, 0]:
             hits, counted = np.zeros(own.stop - own.start, bool), unmatched_counts[0, own].copy()
             hits[places] = hit[0, 0, part]
@@ -66,13 +64,9 @@ def _match(
     """The M detections that overlap some box, then (sizes, thresholds, M) whether each hit a wanted box, and any."""
     crowd = truth.kind != Kind.OBJECT
     pairs = overlapping_pairs(detections, truth, IOU_THRESHOLDS[0], region=crowd)
-    pairs = rows(
-        pairs, np.lexsort((pairs.overlap, pairs.detection))
-    )  # the later pair wins, so the best comes last
+    pairs = rows(pairs, np.lexsort((pairs.overlap, pairs.detection)))  # the later pair wins, so the best comes last
     # Any wanted box is preferred to any ignored one.
-    appeal = (1 + wanted.T[pairs.truth, :, None].astype(np.uint8)) * (
-        pairs.overlap[:, None, None] >= IOU_THRESHOLDS
-    )
+    appeal = (1 + wanted.T[pairs.truth, :, None].astype(np.uint8)) * (pairs.overlap[:, None, None] >= IOU_THRESHOLDS)
     contests = len(SIZES), len(IOU_THRESHOLDS)
     group = truth.image[pairs.truth] * class_count + truth.classes[pairs.truth]
     appeal = appeal.reshape(-1, contests[0] * contests[1])
@@ -92,8 +86,5 @@ def _average_precision(
     precision = np.pad(envelope(true_positives / np.maximum(counted, 1)), ((0, 0), (0, 1)))
     hits_needed = np.searchsorted(np.arange(positives + 1) / positives, RECALL_LEVELS)
     return np.array(
-        [
-            own[np.searchsorted(hits, hits_needed)].mean()
-            for own, hits in zip(precision, true_positives, strict=True)
-        ]
+        [own[np.searchsorted(hits, hits_needed)].mean() for own, hits in zip(precision, true_positives, strict=True)]
     )

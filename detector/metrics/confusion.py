@@ -26,7 +26,7 @@ class Confusion(NamedTuple):
 
 
 class Loss(NamedTuple):
-    count: int
+    errors: int
     ap: float  # the gain in mAP50 from mending every error of this kind
 
 
@@ -41,7 +41,7 @@ def confusion(split: Split, detections: Detections, confidence: float) -> Confus
     true_class = np.append(truth.classes, background)[taken]
     matrix = np.zeros((background + 1, background + 1), np.int64)
     np.add.at(matrix, (true_class, detections.classes), 1)
-    np.add.at(matrix, (truth.classes[missed], background), 1)
+    np.add.at(matrix[:, background], truth.classes[missed], 1)
     wrong = np.concatenate([truth.image[missed], detections.image[true_class != detections.classes]])
     return Confusion(matrix, np.bincount(wrong, minlength=len(split)))
 
@@ -60,10 +60,8 @@ def lost_ap(split: Split, detections: Detections) -> dict[str, Loss]:
         positives, ap = np.bincount(wanted, minlength=len(split.classes)), []
         for index in np.unique(truth.classes):
             own = order[bounds[index] : bounds[index + 1]]
-            curve = Curve.of(detections.score[own], hits[own], max(positives[index], 1))
-            ap.append(
-                sampled_precision(curve.recall, curve.precision, RECALL_LEVELS).mean() if positives[index] else 1
-            )
+            curve = Curve.of(detections.score[own], hits[own], max(int(positives[index]), 1))
+            ap.append(sampled_precision(curve.recall, curve.precision, RECALL_LEVELS).mean() if positives[index] else 1)
         return float(np.mean(ap)) if ap else 0.0
 
     everything = np.ones(len(hit), bool)
@@ -108,9 +106,9 @@ def _hits(split: Split, detections: Detections) -> tuple[Detections, Boxes, np.n
     )
     taken = _take(overlapping_pairs(detections, truth, MATCH_IOU), truth, len(detections.score))
     counted = np.ones(len(taken), bool)
-    counted[
-        overlapping_pairs(detections, regions, MATCH_IOU, region=np.ones(len(regions.image), bool)).detection
-    ] = False
+    counted[overlapping_pairs(detections, regions, MATCH_IOU, region=np.ones(len(regions.image), bool)).detection] = (
+        False
+    )
     counted |= taken >= 0
     return rows(detections, counted), truth, taken[counted]
 

@@ -66,9 +66,7 @@ class Scores:
     notes: list[str] = field(default_factory=list)
 
 
-def collect_scores(
-    protocol: str, names: Sequence[str], ap: dict[str, np.ndarray], curves: dict[str, Curve]
-) -> Scores:
+def collect_scores(protocol: str, names: Sequence[str], ap: dict[str, np.ndarray], curves: dict[str, Curve]) -> Scores:
     """`ap` holds a (K,) array for each figure that the protocol defines, with NaN for a class with no truth."""
     confidence = best_confidence(list(curves.values()))
     undefined = np.full(len(names), np.nan)

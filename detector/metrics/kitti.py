@@ -30,9 +30,7 @@ def score_kitti(split: Split, detections: Detections) -> Scores:
     """`map` is the mean moderate R40, by which KITTI ranks; precision and recall are the moderate ones too."""
     truth, position = split.boxes, {name: index for index, name in enumerate(split.classes)}
     if np.isnan(truth.occlusion).any():
-        raise UserError(
-            "The kitti protocol needs each box's truncation and occlusion, which only KITTI labels have."
-        )
+        raise UserError("The kitti protocol needs each box's truncation and occlusion, which only KITTI labels have.")
     if len(truth.image) and not position.keys() & MIN_OVERLAP.keys():
         raise UserError(
             f"The kitti protocol scores {abridge(MIN_OVERLAP)}, and the classes here are {abridge(position)}."
@@ -47,9 +45,7 @@ def score_kitti(split: Split, detections: Detections) -> Scores:
         for level, difficulty in DIFFICULTIES.items():
             curve = _curve(detections, truth, close, own, neighbour, difficulty)
             precision = np.pad(envelope(curve.precision), (0, SAMPLES))[:SAMPLES]
-            r40, r11 = (
-                (float(precision[1:].mean()), float(precision[::4].mean())) if curve.positives else (None, None)
-            )
+            r40, r11 = (float(precision[1:].mean()), float(precision[::4].mean())) if curve.positives else (None, None)
             table[name][level] = {"r40": r40, "r11": r11}
             if level == "moderate" and curve.positives:
                 moderate[own], curves[name] = r40, curve
@@ -58,9 +54,7 @@ def score_kitti(split: Split, detections: Detections) -> Scores:
     return scores
 
 
-def _curve(
-    detections: Detections, truth: Boxes, pairs: Pairs, own: int, neighbour: int, limit: Difficulty
-) -> Curve:
+def _curve(detections: Detections, truth: Boxes, pairs: Pairs, own: int, neighbour: int, limit: Difficulty) -> Curve:
     wanted = (truth.classes == own) & (truth.xyxy[:, 3] - truth.xyxy[:, 1] > limit.height)
     wanted &= (truth.occlusion <= limit.occlusion) & (truth.truncation <= limit.truncation)
     # As in the devkit, a detection that is too low is ignored, yet may use up a box, whatever its class.

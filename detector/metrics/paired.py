@@ -14,9 +14,7 @@ def t_quantile(degrees: int, coverage: float = 0.95) -> float:
     return math.sqrt(degrees) * math.tan(np.interp(coverage, mass / mass[-1], edges[1:]))
 
 
-def paired_difference(
-    variant: Mapping[int, float], baseline: Mapping[int, float]
-) -> tuple[float, float | None] | None:
+def paired_difference(variant: Mapping[int, float], baseline: Mapping[int, float]) -> tuple[float, float | None] | None:
     """The mean difference over the seeds that both have, and the half-width of its 95% interval."""
     differences = [variant[seed] - baseline[seed] for seed in variant if seed in baseline]
     count = len(differences)

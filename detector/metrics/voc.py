@@ -26,7 +26,7 @@ def score_voc(split: Split, detections: Detections, protocol: str) -> Scores:
     difficult = truth.kind != Kind.OBJECT
     positives = np.bincount(truth.classes[~difficult], minlength=len(split.classes))
     bounds = np.searchsorted(detections.classes, np.arange(len(split.classes) + 1))
-    ap, curves = np.full((len(split.classes), len(IOU_THRESHOLDS)), np.nan), {}
+    ap, curves = np.full((len(split.classes), len(IOU_THRESHOLDS)), np.nan), dict[str, Curve]()
     for column, threshold in enumerate(IOU_THRESHOLDS):
         near = rows(best, best.overlap >= threshold)
         hit, counted = np.zeros(len(detections.score), bool), np.ones(len(detections.score), bool)

@@ -16,9 +16,7 @@ from detector.schema import Scale
 class PAN(nn.Module):
     """A top-down pass that carries meaning to the fine levels, then a bottom-up one that carries detail back."""
 
-    def __init__(
-        self, channels: dict[str, int], scale: Scale, top_down: Slots = None, bottom_up: Slots = None
-    ) -> None:
+    def __init__(self, channels: dict[str, int], scale: Scale, top_down: Slots = None, bottom_up: Slots = None) -> None:
         super().__init__()
         channels, levels, depth = dict(channels), list(channels), scaled_depth(3, scale)
         self.steps = list(pairwise(levels))  # (finer, coarser)
@@ -27,9 +25,7 @@ class PAN(nn.Module):
         def node(path: str, slots: Slots, source: str, level: str, down_width: int | None) -> Stage:
             where, width = f"model.neck.{path}.{level}", level_width(level, scale)
             own = (slots or {}).get(level)
-            stage = Stage(
-                own, where, channels[source], width, depth, down_width=down_width, lateral=channels[level]
-            )
+            stage = Stage(own, where, channels[source], width, depth, down_width=down_width, lateral=channels[level])
             channels[level] = stage.out_channels
             return stage
 

@@ -33,7 +33,7 @@ class Selection:
             raise UserError("conf and iou must be from 0 to 1, and max-det at least 1.")
 
 
-SCORING = Selection(confidence=0.001, multi_label=True)
+SCORING = Selection(confidence=0.001)
 
 
 def select(boxes: Tensor, scores: Tensor, selection: Selection) -> Found:
@@ -59,6 +59,6 @@ def select(boxes: Tensor, scores: Tensor, selection: Selection) -> Found:
 
 
 def nms_by_group(boxes: Tensor, scores: Tensor, groups: Tensor, iou: float) -> Tensor:
-    """Indices that survive, best first. The groups, (N, 1) or (N, 4), are moved apart, so that one pass serves them all."""
+    """Indices that survive, best first. Groups, (N, 1) or (N, 4), are moved apart so that one pass serves all."""
     extent = 2 * torch.cat([boxes.abs().flatten(), boxes.new_ones(1)]).max()
     return nms(boxes + groups * extent, scores, iou)

@@ -64,9 +64,7 @@ class Stage(nn.Module):
             module = registry.build(slot, spec, f"{where}.{slot}", **sizes, depth=depth, shortcut=not lateral)
             output = dry_run(module, torch.zeros(1, in_channels, 8, 8))
             if output.shape[2:] != (8 // stride, 8 // stride):
-                raise UserError(
-                    f"{where}.{slot} must have stride {stride}; it made {list(output.shape[2:])} of 8×8."
-                )
+                raise UserError(f"{where}.{slot} must have stride {stride}; it made {list(output.shape[2:])} of 8×8.")
             return module, output.shape[1]
 
         self.down, channels = fill("down", channels, down_width or channels, stride=2)

@@ -29,9 +29,7 @@ class Transfer(NamedTuple):
 
 
 @torch.no_grad()
-def transfer(
-    model: nn.Module, classes: Sequence[str], weights: Mapping[str, Tensor], known: Sequence[str]
-) -> Transfer:
+def transfer(model: nn.Module, classes: Sequence[str], weights: Mapping[str, Tensor], known: Sequence[str]) -> Transfer:
     """Copy each tensor of the same name and shape. `known` names the classes that `weights` were trained on."""
     own = model.state_dict()
     taken = {name: weights[name] for name in own if name in weights and weights[name].shape == own[name].shape}

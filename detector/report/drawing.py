@@ -64,9 +64,7 @@ def _font(letters: frozenset[str], size: int) -> ImageFont.FreeTypeFont | ImageF
     if letters:
         from matplotlib import font_manager
 
-        plain = (
-            font for font in font_manager.fontManager.ttflist if font.style == "normal" and font.weight == 400
-        )
+        plain = (font for font in font_manager.fontManager.ttflist if font.style == "normal" and font.weight == 400)
         for file in dict.fromkeys(font.fname for font in plain if "Last Resort" not in font.name):
             if all(font_manager.get_font(file).get_char_index(ord(letter)) for letter in letters):
                 return ImageFont.truetype(file, size)

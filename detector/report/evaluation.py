@@ -37,8 +37,7 @@ def figure_tables(figures: Figures) -> dict[str, Rows]:
     overall = {"objects": sum(own["objects"] for own in per_class.values())} | dict(figures)
     tables: dict[str, Rows] = {
         "per_class": [
-            {"class": name, "protocol": protocol, "objects": own["objects"]}
-            | {titles[key]: own[key] for key in shown}
+            {"class": name, "protocol": protocol, "objects": own["objects"]} | {titles[key]: own[key] for key in shown}
             for name, own in (("all", overall), *per_class.items())
             if own["objects"] or own is overall
         ]
@@ -60,17 +59,14 @@ def figure_tables(figures: Figures) -> dict[str, Rows]:
 
 
 def _facts(figures: Figures) -> list[str]:
-    facts = [
-        f"Split '{figures['split']}', {figures['images']:,} images, scored by the {figures['protocol']} protocol."
-    ]
+    facts = [f"Split '{figures['split']}', {figures['images']:,} images, scored by the {figures['protocol']} protocol."]
     if figures["confidence"] is not None:
-        facts.append(
-            f"Precision and recall are at confidence {figures['confidence']:.3f}, where the mean F1 is best."
-        )
+        facts.append(f"Precision and recall are at confidence {figures['confidence']:.3f}, where the mean F1 is best.")
     if "parameters" in figures:
         facts.append(
             "{parameters:,} parameters, {gflops:.2f} GFLOPs, {ms_per_image:.1f} ms per image.".format(**figures)
         )
+        facts.append(f"Each point gives {'several classes' if figures['multi_label'] else 'its best class'}.")
     return facts
 
 
@@ -89,7 +85,7 @@ def write_report(
     )
     confused, rule = confusion(split, detections, confidence), "coco matching, IoU 0.5"
     tables["errors"] = [
-        {"error": name, "protocol": rule, "meaning": _ERRORS[name], "count": own.count, "mAP50 lost": own.ap}
+        {"error": name, "protocol": rule, "meaning": _ERRORS[name], "count": own.errors, "mAP50 lost": own.ap}
         for name, own in lost_ap(split, detections).items()
     ]
     cells = np.argwhere(confused.matrix).tolist()
@@ -108,9 +104,7 @@ def write_report(
     present = np.flatnonzero(confused.matrix.any(0) | confused.matrix.any(1))
     matrix = svg.heat_map([names[index] for index in present], confused.matrix[np.ix_(present, present)])
     worst = [
-        index
-        for index in np.argsort(-confused.mistakes, kind="stable")[:_WORST_IMAGES]
-        if confused.mistakes[index]
+        index for index in np.argsort(-confused.mistakes, kind="stable")[:_WORST_IMAGES] if confused.mistakes[index]
     ]
     confident = rows(detections, detections.score >= confidence)
     pictures = "".join(_picture(split, confident, index, confused.mistakes[index]) for index in worst)
@@ -125,9 +119,7 @@ def write_report(
         f"<h2>Curves</h2><p>{'Moderate difficulty' if 'kitti' in tables else 'IoU 0.5'}.</p>{_curve_charts(curves)}",
         f"<h2>Where AP is lost</h2><p>The gain from mending one kind of error alone.</p>{svg.table(tables['errors'])}",
         f"<h2>Confusion</h2><p>Rows are true classes, and columns predicted ones. {at}</p>",
-        matrix
-        if len(present) <= _MOST_CLASSES_IN_GRID
-        else svg.table(tables["confusion"][:_MOST_CLASSES_IN_GRID]),
+        matrix if len(present) <= _MOST_CLASSES_IN_GRID else svg.table(tables["confusion"][:_MOST_CLASSES_IN_GRID]),
         _robustness(tables["robustness"]) if "robustness" in tables else "",
         f"<h2>Worst images</h2><p>Truth is solid green, ignored regions grey, and predictions dashed pink. {at}</p>",
         f'<div class="row pictures">{pictures or "No image has a mistake."}</div></html>',
@@ -147,9 +139,7 @@ def _curve_charts(curves: Mapping[str, Curve]) -> str:
         ("confidence", "F1"): {name: (confidences, curve.at(confidences)[2]) for name, curve in curves.items()},
     }
     drawn = (
-        svg.line_chart(*axes, lines, tuple(np.mean(list(lines.values()), 0)))
-        for axes, lines in charts.items()
-        if lines
+        svg.line_chart(*axes, lines, tuple(np.mean(list(lines.values()), 0))) for axes, lines in charts.items() if lines
     )  # type: ignore[arg-type]
     return f"<div class=row>{''.join(drawn)}</div>"
 
@@ -165,9 +155,8 @@ def _robustness(table: Rows) -> str:
 
 
 def _picture(split: Split, detections: Detections, index: int, mistakes: int) -> str:
-    truth, found = (
-        rows(own, np.flatnonzero(own.image == index)[:_MOST_DRAWN]) for own in (split.boxes, detections)
-    )
+    truth = rows(split.boxes, np.flatnonzero(split.boxes.image == index)[:_MOST_DRAWN])
+    found = rows(detections, np.flatnonzero(detections.image == index)[:_MOST_DRAWN])
     names, file = [*split.classes, "DontCare"], str(split.images.file[index])
     styles = np.where(truth.kind == Kind.OBJECT, "true", "ignored")
     boxes = [(style, box, names[own]) for style, box, own in zip(styles, truth.xyxy, truth.classes, strict=True)]

@@ -29,18 +29,16 @@ def save_figure(figure: Any, path: PathLike) -> None:
 
 def plot_training(history: Sequence[Mapping[str, float]], path: PathLike) -> None:
     terms = [key.removeprefix("train/") for key in history[0] if key.startswith("train/")]
-    charts = {f"{term} loss": (f"train/{term}", f"val/{term}") for term in terms}
+    charts: dict[str, tuple[str, ...]] = {f"{term} loss": (f"train/{term}", f"val/{term}") for term in terms}
     charts |= {
         "mAP": ("val/map50", "val/map"),
         "at the best F1": ("val/precision", "val/recall"),
         "learning rate": ("lr",),
-    }  # type: ignore[dict-item]
+    }
     figure, panels = new_figure(len(charts), 3)
     for axes, (title, keys) in zip(panels, charts.items(), strict=True):
         for key in keys:
-            axes.plot(
-                *zip(*((row["epoch"], row[key]) for row in history if key in row), strict=True), ".-", label=key
-            )
+            axes.plot(*zip(*((row["epoch"], row[key]) for row in history if key in row), strict=True), ".-", label=key)
         axes.set(title=title, xlabel="epoch", xlim=(0, history[-1]["epoch"] * 1.03))
         axes.legend()
     save_figure(figure, path)
@@ -65,9 +63,7 @@ def plot_box_sizes(sides: np.ndarray, imgsz: int, path: PathLike) -> None:
 
 def plot_differences(studies: Mapping[str, Mapping[str, tuple[float, float | None]]], path: PathLike) -> None:
     """For each titled chart, each variant's mean difference from the baseline and its interval's half-width."""
-    figure, panels = new_figure(
-        len(studies), min(len(studies), 2), (6, 1.4 + 0.4 * max(map(len, studies.values())))
-    )
+    figure, panels = new_figure(len(studies), min(len(studies), 2), (6, 1.4 + 0.4 * max(map(len, studies.values()))))
     for axes, (title, variants) in zip(panels, studies.items(), strict=True):
         means, widths = [mean for mean, _ in variants.values()], [width or 0 for _, width in variants.values()]
         axes.errorbar(means, range(len(means)), xerr=widths, fmt="o", capsize=4)

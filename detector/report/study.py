@@ -51,15 +51,11 @@ def _values(seeds: Seeds, key: str) -> dict[int, float]:
     name, _, figure = key.rpartition(".")
     found = {seed: (own["per_class"].get(name, {}) if name else own).get(figure) for seed, own in seeds.items()}
     return {
-        seed: value * (_COSTS[key][1] if key in _COSTS else 100)
-        for seed, value in found.items()
-        if value is not None
+        seed: value * (_COSTS[key][1] if key in _COSTS else 100) for seed, value in found.items() if value is not None
     }
 
 
-def _numbers(
-    study: Mapping[str, Any], variants: Mapping[str, Seeds], with_published: bool
-) -> list[dict[str, Any]]:
+def _numbers(study: Mapping[str, Any], variants: Mapping[str, Seeds], with_published: bool) -> list[dict[str, Any]]:
     """One row for each variant and figure."""
     titles = {key: TITLES[key] for key in _ACCURACY} | {key: title for key, (title, _) in _COSTS.items()}
     titles |= {f"{name}.{key}": f"{name} {TITLES[key]}" for name in study["classes"] for key in _PER_CLASS}
@@ -67,9 +63,7 @@ def _numbers(
     for variant, seeds in variants.items():
         for key, title in titles.items():
             values = _values(seeds, key)
-            paired = (
-                None if seeds is baseline or key in _COSTS else paired_difference(values, _values(baseline, key))
-            )
+            paired = None if seeds is baseline or key in _COSTS else paired_difference(values, _values(baseline, key))
             row = {"variant": variant, "figure": title, "seeds": len(values)}
             row["mean"] = statistics.mean(values.values()) if values else None
             row["spread"] = statistics.stdev(values.values()) if len(values) > 1 else None
@@ -80,7 +74,9 @@ def _numbers(
 
 
 def _tables(rows: list[dict[str, Any]], variants: Mapping[str, Seeds]) -> dict[str, Rows]:
-    means = {name: {"variant": name, "seeds": len(seeds) or "failed"} for name, seeds in variants.items()}
+    means: dict[str, dict[str, Any]] = {
+        name: {"variant": name, "seeds": len(seeds) or "failed"} for name, seeds in variants.items()
+    }
     differences: dict[str, dict[str, Any]] = {}
     published: dict[str, dict[str, Any]] = {}
     for row in rows:

@@ -46,9 +46,7 @@ def line_chart(x_label: str, y_label: str, lines: Mapping[str, Line], mean: Line
     parts.append(f'<text x="{_WIDTH / 2}" y="{_HEIGHT + 38}">{escape(x_label)}</text>')
     parts.append(f'<text transform="translate(-42 {_HEIGHT / 2}) rotate(-90)">{escape(y_label)}</text>')
     few = len(lines) <= len(_PALETTE)
-    drawn = [
-        (name, line, _PALETTE[index] if few else "#b5bcc6") for index, (name, line) in enumerate(lines.items())
-    ]
+    drawn = [(name, line, _PALETTE[index] if few else "#b5bcc6") for index, (name, line) in enumerate(lines.items())]
     drawn += [("mean of the classes", mean, "#111")] if mean and len(lines) > 1 else []
     for name, (xs, ys), colour in drawn:
         points = " ".join(f"{x:.1f},{y:.1f}" for x, y in zip(xs / top * _WIDTH, (1 - ys) * _HEIGHT, strict=True))
@@ -56,7 +54,8 @@ def line_chart(x_label: str, y_label: str, lines: Mapping[str, Line], mean: Line
     keys = [f'<span><i style="background:{colour}"></i>{escape(name)}</span>' for name, _, colour in drawn]
     legend = " ".join(keys if few else [keys[-1], "<span>Point at a grey line for its class.</span>"])
     view = f"-58 -12 {_WIDTH + 78} {_HEIGHT + 58}"
-    return f'<figure><svg class="chart" viewBox="{view}">{"".join(parts)}</svg><figcaption>{legend}</figcaption></figure>'
+    drawing = f'<svg class="chart" viewBox="{view}">{"".join(parts)}</svg>'
+    return f"<figure>{drawing}<figcaption>{legend}</figcaption></figure>"
 
 
 def heat_map(names: Sequence[str], counts: np.ndarray) -> str:
@@ -68,9 +67,7 @@ def heat_map(names: Sequence[str], counts: np.ndarray) -> str:
         for other, count in zip(names, line, strict=True):
             shade = f"background:rgba(66,150,230,{0.1 + 0.9 * count / max(sum(line), 1):.2f})"
             cells.append(
-                f'<td title="{escape(name)} → {escape(other)}" style="{shade}">{count}</td>'
-                if count
-                else "<td></td>"
+                f'<td title="{escape(name)} → {escape(other)}" style="{shade}">{count}</td>' if count else "<td></td>"
             )
         lines.append(f"<tr><th>{escape(name)}</th>{''.join(cells)}</tr>")
     return f'<div class=scroll><table class="heat{" dense" * (len(names) > 25)}">{"".join(lines)}</table></div>'
@@ -92,4 +89,5 @@ def annotated(
             f'<g class="{style}"><rect x="{x1}" y="{y1}" width="{abs(x2 - x1):.1f}" height="{abs(y2 - y1):.1f}"/>'
         )
         parts.append(f'<text x="{max(x1, 0) + 3:.1f}" y="{y:.1f}">{escape(label)}</text></g>')
-    return f'<figure><svg viewBox="0 0 {width} {height}">{"".join(parts)}</svg><figcaption>{escape(caption)}</figcaption></figure>'
+    drawing = f'<svg viewBox="0 0 {width} {height}">{"".join(parts)}</svg>'
+    return f"<figure>{drawing}<figcaption>{escape(caption)}</figcaption></figure>"

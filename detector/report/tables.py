@@ -49,7 +49,7 @@ def to_csv(rows: Rows) -> str:
         return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r")) else value
 
     header, text = columns(rows), io.StringIO()
-    lines = [header, *([row.get(key) for key in header] for row in rows)]
+    lines: list[list[Any]] = [header, *([row.get(key) for key in header] for row in rows)]
     csv.writer(text, lineterminator="\n").writerows([inert(value) for value in line] for line in lines)
     return text.getvalue()
 

@@ -59,9 +59,7 @@ def _parse(file: Path) -> Split:
             record = records.get(entry["image_id"]) or records.get(to_id(entry["image_id"]))
             if record is None:
                 detail = f"annotations[{index}] has image_id {entry['image_id']!r}"
-                problems.append(
-                    Problem("warning", "box for an image that is not listed, left out", source, 0, detail)
-                )
+                problems.append(Problem("warning", "box for an image that is not listed, left out", source, 0, detail))
             else:
                 record.boxes.append(_box(entry, names))
         except (KeyError, TypeError, ValueError) as error:
@@ -150,9 +148,7 @@ def _image_folder(file: Path, names: list[str]) -> tuple[str, bool]:
     sample = names[:: len(names) // 16 + 1]
 
     def found(reading: tuple[str, bool]) -> int:
-        return sum(
-            os.path.isfile(os.path.join(reading[0], n if reading[1] else n.rpartition("/")[2])) for n in sample
-        )
+        return sum(os.path.isfile(os.path.join(reading[0], n if reading[1] else n.rpartition("/")[2])) for n in sample)
 
     readings = [(str(folder), keep) for keep in (True, False) for folder in folders if folder.is_dir()]
     return max(readings, key=found)

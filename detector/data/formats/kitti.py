@@ -28,9 +28,7 @@ def read_kitti(path: Path) -> Layout | None:
         for name, file in (by_stem(sets, {".txt"}) if sets else {}).items()
         if name != "test"  # it numbers the unlabelled frames of `testing`, with the same ids
     }
-    return Layout(
-        "kitti", {name: partial(_load, labels, file) for name, file in (lists or {UNSPLIT: None}).items()}
-    )
+    return Layout("kitti", {name: partial(_load, labels, file) for name, file in (lists or {UNSPLIT: None}).items()})
 
 
 def kitti_name(written: str) -> str:
@@ -57,9 +55,7 @@ def _parse(record: Record) -> Record:
         check_label_size(record.label_file)
         for line, (name, *fields) in read_rows(record.label_file):
             if len(fields) < 7:
-                raise BadFile(
-                    record.label_file, "expected type, truncation, occlusion, alpha and four corners", line
-                )
+                raise BadFile(record.label_file, "expected type, truncation, occlusion, alpha and four corners", line)
             truncation, occlusion, _, x1, y1, x2, y2 = to_numbers(fields[:7], record.label_file, line)
             kind = Kind.DONT_CARE if name.lower() == "dontcare" else Kind.OBJECT
             record.boxes.append(

@@ -44,9 +44,7 @@ def read_voc(path: Path) -> Layout | None:
                 parts[name].append((*folders, listing))
     if not parts:
         parts = {
-            name: [(*pair, None)]
-            for name, folder in split_folders(path).items()
-            if (pair := _find_folders(folder))
+            name: [(*pair, None)] for name, folder in split_folders(path).items() if (pair := _find_folders(folder))
         }
     if not parts:
         return None
@@ -122,9 +120,7 @@ def _parse(record: Record) -> Record:
         _follow_filename(record, root)
         record.size = _declared_size(root)
         objects = list(root.iter("object"))  # a <part> is not an object
-        record.boxes = [
-            _box(record, *pair) for pair in zip(objects, _object_lines(data, len(objects)), strict=True)
-        ]
+        record.boxes = [_box(record, *pair) for pair in zip(objects, _object_lines(data, len(objects)), strict=True)]
     return record
 
 

@@ -39,9 +39,7 @@ def read_yolo(path: Path) -> Layout | None:
     described = [Path(file) for file in list_files(path, YAML_SUFFIXES)]
     described = [file for file in described if file.stem == "data"] or [f for f in described if _describes_data(f)]
     if len(described) > 1:
-        raise BadFile(
-            path, f"holds several dataset files; give one of: {', '.join(file.name for file in described)}"
-        )
+        raise BadFile(path, f"holds several dataset files; give one of: {', '.join(file.name for file in described)}")
     if described:
         return _from_yaml(described[0])
     splits = _find_splits(path)
@@ -64,9 +62,7 @@ def _describes_data(file: Path) -> bool:
 
 def _find_splits(root: Path) -> dict[str, list[str]]:
     images = subfolder(root, "images")
-    lists = {
-        SPLIT_NAMES[name]: Path(file) for name, file in by_stem(root, {".txt"}).items() if name in SPLIT_NAMES
-    }
+    lists = {SPLIT_NAMES[name]: Path(file) for name, file in by_stem(root, {".txt"}).items() if name in SPLIT_NAMES}
     beside = {name: subfolder(folder, "images") or folder for name, folder in split_folders(root).items()}
     found = lists or (split_folders(images) if images else {}) or beside
     if not found and (images or list_files(root, SUFFIXES)):
@@ -113,9 +109,7 @@ def _distinct(names: list[str]) -> list[str]:
 def _layout(
     source: Path, root: Path, splits: dict[str, list[str]], names: list[str] | None, keypoints: bool = False
 ) -> Layout:
-    return Layout(
-        "yolo", {name: partial(_load, source, root, own, names, keypoints) for name, own in splits.items()}
-    )
+    return Layout("yolo", {name: partial(_load, source, root, own, names, keypoints) for name, own in splits.items()})
 
 
 def _load(source: Path, root: Path, entries: list[str], names: list[str] | None, keypoints: bool) -> Split:
@@ -130,12 +124,8 @@ def _load(source: Path, root: Path, entries: list[str], names: list[str] | None,
         for image, id in zip(images, map(stem, images), strict=True)
     ]
     used = {record.label_file for record in records}
-    every_label = [
-        file for folder in whole_folders for file in list_files(_label_folder(str(folder)), {".txt"}, True)
-    ]
-    unused = [
-        file for file in every_label if file not in used and stem(file).lower().split(".")[0] not in _NOT_LABELS
-    ]
+    every_label = [file for folder in whole_folders for file in list_files(_label_folder(str(folder)), {".txt"}, True)]
+    unused = [file for file in every_label if file not in used and stem(file).lower().split(".")[0] not in _NOT_LABELS]
 
     def build() -> Split:
         problems = [Problem("warning", "label file with no image, left out", file) for file in unused]
@@ -160,9 +150,7 @@ def _label_folder(image_folder: str) -> Path:
     """The same path with its last `images` changed to `labels`, or else the images' own folder."""
     parts = Path(image_folder).parts
     for index in reversed(range(len(parts))):
-        if parts[index].lower() in ("images", "jpegimages") and (
-            labels := subfolder(Path(*parts[:index]), "labels")
-        ):
+        if parts[index].lower() in ("images", "jpegimages") and (labels := subfolder(Path(*parts[:index]), "labels")):
             return labels.joinpath(*parts[index + 1 :])
     return subfolder(image_folder, "labels") or Path(image_folder)
 
@@ -195,7 +183,5 @@ def parse_row(numbers: list[float], names: list[str] | None, file: str, line: in
         )
     count = len(names) if names else MAX_CLASSES
     if id != int(id) or not 0 <= id < count:
-        raise BadFile(
-            file, f"class id {id:g} is out of range: the ids are whole numbers from 0 to {count - 1}", line
-        )
+        raise BadFile(file, f"class id {id:g} is out of range: the ids are whole numbers from 0 to {count - 1}", line)
     return Box(names[int(id)] if names else str(int(id)), x1, y1, x2, y2, line)

@@ -1,0 +1,210 @@
+"""The parts of a training step on the CPU. Heavy imports are local, since each side runs in its own process."""
+
+import statistics
+import time
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks.common import Bench, Row, median_ms, peer_model, versus
+
+_LOADER_IMAGES = 480
+
+
+def our_parts(data: str, configs: list[str], overrides: list[str], device: str = "cpu") -> tuple[Any, Any]:
+    """Batches and a step, put together as training does."""
+    import torch
+
+    from detector.config import load_config
+    from detector.data.dataset import Dataset
+    from detector.data.loader import Batches
+    from detector.data.splits import training_data
+    from detector.data.store import ImageStore
+    from detector.engine.distributed import World
+    from detector.engine.step import Step
+    from detector.hardware import keep_freed_memory
+    from detector.loss import pack_targets
+    from detector.model import Detector
+
+    keep_freed_memory()
+    config = load_config(configs, overrides)
+    split = training_data(Dataset(data), config.data, 0).train
+    model = Detector(config.model, len(split.classes))
+    pack = partial(pack_targets, strides=model.strides, tiny_boxes=True)
+    batches = Batches(
+        split, ImageStore(split.images, config.train.imgsz, np.inf), config.augment, pack, config.train.batch, 0
+    )
+    return batches, Step(model, config, torch.device(device), World(), config.train.batch)
+
+
+def our_loader(data: str) -> float:
+    import cv2
+
+    from detector.data.loader import Request
+
+    batches, _ = our_parts(data, [], [])
+    cv2.setNumThreads(0)
+    requests = (Request(step // batches.steps, step % batches.steps, 640, True) for step in range(1000))
+    return 16_000 / median_ms(lambda: batches[next(requests)], _LOADER_IMAGES // 16)
+
+
+def peer_loader(data: str) -> float:
+    import cv2
+    import torch
+    from ultralytics.cfg import get_cfg
+    from ultralytics.data import build_yolo_dataset
+    from ultralytics.data.utils import check_det_dataset
+
+    described = check_det_dataset(data)
+    settings: Any = get_cfg(overrides={"imgsz": 640, "cache": "ram"})
+    dataset: Any = build_yolo_dataset(settings, described["train"], 16, described)
+    cv2.setNumThreads(0)
+    torch.set_num_threads(1)
+    draws = iter(np.random.default_rng(0).integers(len(dataset), size=(1000, 16)).tolist())
+    return 16_000 / median_ms(lambda: dataset.collate_fn([dataset[i] for i in next(draws)]), _LOADER_IMAGES // 16)
+
+
+def loader(bench: Bench) -> list[Row]:
+    rows = []
+    for name in ("bccd", "voc"):
+        data = str(bench.yolo_copy(name))
+        ours, peer = (bench.apart(side, data=data)[1] for side in (our_loader, peer_loader))
+        rows.append(versus(f"mosaic loader on {name}, 640 px, one core, from RAM", ours, peer, "images/s", "1.5×"))
+    return rows
+
+
+def _random_boxes(count: int) -> np.ndarray:
+    """(8, count, 4) centres and sizes, with sides from 8 to 200 px, evenly in the logarithm."""
+    rng = np.random.default_rng(0)
+    sizes = np.exp(rng.uniform(np.log(8), np.log(200), (8, count, 2)))
+    return np.concatenate([rng.uniform(sizes / 2, 640 - sizes / 2), sizes], 2).astype(np.float32)
+
+
+def our_loss(config: str, counts: list[int]) -> list[float]:
+    import torch
+
+    from detector.boxes import from_centre_size
+    from detector.config import load_config
+    from detector.hardware import keep_freed_memory
+    from detector.loss import Criterion, pack_targets
+    from detector.model import Detector
+    from detector.structures import Labels
+
+    keep_freed_memory()
+    settings = load_config([config])
+    model, criterion = Detector(settings.model, 20), Criterion(settings.loss)
+    predictions = model(torch.rand(8, 3, 640, 640))
+
+    def timed(count: int) -> float:
+        boxes = from_centre_size(torch.from_numpy(_random_boxes(count))).numpy()
+        labels = [Labels(own, np.arange(count) % 20, np.zeros(count, bool)) for own in boxes]
+        # Packing runs in the loader, but it is part of assigning, so it counts here.
+        return median_ms(
+            lambda: criterion(predictions, pack_targets(labels, (640, 640), model.strides, True), (640, 640))
+        )
+
+    return list(map(timed, counts))
+
+
+def peer_loss(config: str, counts: list[int]) -> list[float]:
+    import torch
+    from ultralytics.cfg import get_cfg
+    from ultralytics.nn.tasks import DetectionModel
+
+    model: Any = DetectionModel(f"{config}.yaml", nc=20, verbose=False).train()
+    model.args, images = get_cfg(), torch.rand(8, 3, 640, 640)
+    predictions = model(images)
+
+    def timed(count: int) -> float:
+        batch = {"img": images, "bboxes": torch.from_numpy(_random_boxes(count)).flatten(0, 1) / 640}
+        batch["batch_idx"] = torch.arange(8.0).repeat_interleave(count)
+        batch["cls"] = (torch.arange(count) % 20).repeat(8)[:, None].float()
+        return median_ms(lambda: model.loss(batch, predictions), 5, 1)
+
+    return list(map(timed, counts))
+
+
+def loss(bench: Bench) -> list[Row]:
+    rows = []
+    for config, counts in (("yolov8n", [10, 100, 400]), ("yolov8n-p2", [100])):
+        ours, peer = (bench.apart(side, config=config, counts=counts)[1] for side in (our_loss, peer_loss))
+        for count, *times in zip(counts, ours, peer, strict=True):
+            what = f"loss with assigner, {config}, batch 8, 640 px, {count} boxes an image"
+            rows.append(versus(what, times[0], times[1], "ms", "3×" * (count >= 100 and config == "yolov8n")))
+    return rows
+
+
+def our_steps(data: str, variants: list[list[str]], imgsz: int) -> list[float]:
+    """Each variant is a config and its overrides. They take turns, so that drift touches all alike."""
+    from detector.data.loader import Request
+
+    parts = [our_parts(data, own[:1], [*own[1:], "train.batch=8", f"train.imgsz={imgsz}"]) for own in variants]
+    times = [
+        [median_ms(partial(step, batches[Request(0, index, imgsz, True)], 0.1), 1, 0) for batches, step in parts]
+        for index in range(9)
+    ]
+    return np.median(times[2:], 0).tolist()
+
+
+def peer_step(data: str, project: str) -> float:
+    model, starts, times = peer_model("yolov8n.yaml"), list[float](), []
+
+    def note_end(_: Any) -> None:
+        times.append(time.perf_counter() - starts[-1])
+        if len(times) == 9:
+            raise InterruptedError
+
+    model.add_callback("on_train_batch_start", lambda _: starts.append(time.perf_counter()))
+    model.add_callback("on_train_batch_end", note_end)
+    with suppress(InterruptedError):
+        model.train(
+            data=data,
+            project=project,
+            imgsz=640,
+            batch=8,
+            nbs=8,
+            optimizer="SGD",
+            channels_last=True,
+            plots=False,
+            pretrained=False,
+            device="cpu",
+        )
+    return 1000 * statistics.median(times[2:])
+
+
+def step(bench: Bench) -> list[Row]:
+    data = str(bench.yolo_copy("bccd"))
+    peer = bench.apart(peer_step, data=data, project=str(bench.work / "peer"))[1]
+    ours = bench.apart(our_steps, data=data, variants=[["yolov8n"], ["yolov8n", "train.precision=float32"]], imgsz=640)[
+        1
+    ]
+    what = "whole step, batch 8, 640 px, {} precision; the peer with channels-last"
+    return [
+        versus(what.format(name), own, peer, "ms", "1×") for name, own in zip(("default", "float32"), ours, strict=True)
+    ]
+
+
+def blocks(bench: Bench) -> list[Row]:
+    import torch
+    from torchvision.ops import deform_conv2d as reference
+
+    from detector.blocks.deformable import deform_conv2d
+
+    rows, names = [], ["yolov8n-p2", "enhanced-yolov8n", "lsod-yolov8n"]
+    for imgsz in (320, 640):
+        base, *others = bench.apart(
+            our_steps, data=str(bench.data / "bccd"), variants=[[n] for n in names], imgsz=imgsz
+        )[1]
+        for name, own in zip(names[1:], others, strict=True):
+            what = f"step of {name}, batch 8, {imgsz} px, as a multiple of yolov8n-p2's"
+            rows.append(versus(what, own, base, "ms", "at most 1.25×") | {"ratio": f"{own / base:.2f}×"})
+    shapes = ((16, 128, 20, 20), (16, 18, 20, 20), (16, 9, 20, 20), (128, 128, 3, 3), (128,))
+    x, offsets, masks, weight, bias = (torch.randn(shape, requires_grad=True) for shape in shapes)
+    ours = median_ms(lambda: deform_conv2d(x, offsets, masks, weight, bias).sum().backward())
+    theirs = median_ms(lambda: reference(x, offsets, weight, bias, padding=1, mask=masks).sum().backward(), 3, 1)
+    return [
+        *rows,
+        versus("deformable convolution, 16×128×20×20, both passes; torchvision's", ours, theirs, "ms", "5×"),
+    ]

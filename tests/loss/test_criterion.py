@@ -1,0 +1,121 @@
+"""The assigner and the loss, against a loop over boxes written from the description."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torchvision.ops import complete_box_iou_loss
+
+from detector.boxes import anchor_points, decode
+from detector.config import load_config
+from detector.loss import Criterion, assigner, pack_targets
+from detector.structures import Labels, Predictions
+
+SIZE, STRIDES = (96, 128), [8, 16, 32]
+
+
+def predictions_for(batch):
+    points, strides = anchor_points([torch.zeros(1, 1, SIZE[0] // s, SIZE[1] // s) for s in STRIDES], STRIDES)
+    box_logits = 2 * torch.randn(batch, len(points), 4, 16) - 0.8 * torch.arange(16)
+    return Predictions(
+        box_logits.requires_grad_(), torch.randn(batch, len(points), 3).requires_grad_(), points, strides
+    )
+
+
+def labels_of(boxes, classes=None, ignore=None):
+    boxes = np.array(boxes, np.float32).reshape(-1, 4)
+    return Labels(boxes, np.array(classes or [0] * len(boxes), int), np.array(ignore or [False] * len(boxes), bool))
+
+
+def random_labels(rng, count):
+    corners = rng.integers(0, 22, (count, 2)) * 4  # some edges lie exactly on anchor points
+    boxes = np.minimum(np.c_[corners, corners + rng.choice([3, 10, 24, 50, 120], (count, 2))], [128, 96, 128, 96])
+    return labels_of(boxes, rng.integers(3, size=count).tolist(), (rng.random(count) < 0.15).tolist())
+
+
+def naive_terms(predictions, labels):
+    box_logits, class_logits, points, strides = predictions
+    distances = (box_logits.softmax(3) * torch.arange(16)).sum(3) * strides
+    boxes = torch.cat([points - distances[..., :2], points + distances[..., 2:]], 2)
+    target, counted, box_sum, dfl_sum = torch.zeros_like(class_logits), torch.ones(class_logits.shape[:2]), 0, 0
+    for image, own in enumerate(labels):
+        claims = {}
+        for index, (box, name, ignore) in enumerate(zip(torch.tensor(own.boxes), own.classes, own.ignore, strict=True)):
+            inside = ((points > box[:2]) & (points < box[2:])).all(1)
+            if ignore:
+                counted[image, inside] = 0
+                continue
+            overlap = (1 - complete_box_iou_loss(boxes[image], box.expand(len(points), 4))).clamp(min=0).detach()
+            metric = class_logits[image, :, name].detach().sigmoid() ** 0.5 * overlap**6 * inside
+            for point in metric.topk(10).indices.tolist():
+                if metric[point] > 0 and overlap[point] > claims.get(point, (-1,))[0]:
+                    claims[point] = overlap[point], metric[point], index
+        for point, (_, metric, index) in claims.items():
+            mates, box = [claim for claim in claims.values() if claim[2] == index], torch.tensor(own.boxes[index])
+            score = metric / max(claim[1] for claim in mates) * max(claim[0] for claim in mates)
+            target[image, point, own.classes[index]], counted[image, point] = score, 1
+            box_sum += score * complete_box_iou_loss(boxes[image, point], box)
+            sides = (torch.cat([points[point] - box[:2], box[2:] - points[point]]) / strides[point]).clamp(max=14.99)
+            two_bins = (1 - (sides[:, None] - torch.arange(16)).abs()).clamp(min=0)
+            dfl_sum += score * F.cross_entropy(box_logits[image, point], two_bins)
+    class_sum = (F.binary_cross_entropy_with_logits(class_logits, target, reduction="none").sum(2) * counted).sum()
+    return torch.stack([7.5 * box_sum, 0.5 * class_sum, 1.5 * dfl_sum]) / max(target.sum(), 1)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_terms_and_gradients_equal_a_naive_loop(seed, monkeypatch):
+    monkeypatch.setattr(assigner, "ROWS_AT_ONCE", 16 if seed % 2 else 1 << 14)
+    torch.manual_seed(seed)
+    rng = np.random.default_rng(seed)
+    labels, predictions = [random_labels(rng, count) for count in (12, 0, 30 + seed)], predictions_for(3)
+    ours = Criterion(load_config(["stock"]).loss)(predictions, pack_targets(labels, SIZE, STRIDES, False), SIZE)
+    theirs = naive_terms(predictions, labels)
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(own.sum(), predictions[:2]) for own in (ours, theirs)), rtol=1e-3, atol=1e-5
+    )
+
+
+def assign(predictions, labels, tiny_boxes=True):
+    with torch.no_grad():
+        targets = pack_targets([labels], SIZE, STRIDES, tiny_boxes)
+        return assigner.TaskAlignedAssigner()(decode(predictions)[0], predictions.class_logits, targets)
+
+
+def test_a_tiny_box_takes_its_nearest_point_even_from_a_larger_box():
+    predictions, labels = predictions_for(1), labels_of([[16, 32, 32, 48], [21, 41, 23, 43]])
+    points, scores = assign(predictions, labels)
+    assert predictions.points[points[1][scores[1] > 0]].tolist() == [[20, 44]]
+    assert scores[1].max() >= assigner.TINY_OVERLAP_FLOOR - 1e-6
+    assert not assign(predictions, labels, tiny_boxes=False).scores[1].any()
+
+
+def test_a_point_that_two_equal_boxes_claim_goes_to_the_first():
+    scores = assign(predictions_for(1), labels_of([[10, 10, 60, 60]] * 2)).scores
+    assert (scores[0] > 0).sum() == 10 and not scores[1:].any()
+
+
+def test_a_batch_with_no_boxes_trains():
+    predictions = predictions_for(2)
+    terms = Criterion(load_config().loss)(predictions, pack_targets([labels_of([])] * 2, SIZE, STRIDES, True), SIZE)
+    terms.sum().backward()
+    assert terms.tolist() == pytest.approx([0, 0.5 * F.softplus(predictions.class_logits).sum().item(), 0])
+    assert (predictions.class_logits.grad > 0).all() and not predictions.box_logits.grad.any()
+
+
+def test_the_loss_is_float32_under_mixed_precision():
+    predictions, criterion = predictions_for(1), Criterion(load_config().loss)
+    halved = Predictions(predictions.box_logits.bfloat16(), predictions.class_logits.bfloat16(), *predictions[2:])
+    targets = pack_targets([labels_of([[5, 5, 70, 60]])], SIZE, STRIDES, True)
+    with torch.autocast("cpu"):
+        mixed = criterion(halved, targets, SIZE)
+    assert torch.equal(mixed, criterion(Predictions(*(own.float() for own in halved)), targets, SIZE))
+
+
+def test_cost_follows_the_boxes_and_shapes_are_few():
+    rng = np.random.default_rng(0)
+    crowded = random_labels(rng, 200)
+    alone, padded = (pack_targets([crowded, *[labels_of([])] * n], SIZE, STRIDES, True) for n in (0, 63))
+    assert alone.candidates.shape == padded.candidates.shape
+    batches = ([random_labels(rng, rng.integers(30)) for _ in range(16)] for _ in range(100))
+    assert len({tuple(own.shape for own in pack_targets(batch, SIZE, STRIDES, True)) for batch in batches}) <= 4
