@@ -28,6 +28,7 @@ BENCHMARKS = {
     "bccd": accuracy.bccd,
     "voc": accuracy.voc,
     "recipe": recipe.shares,
+    "stock": recipe.against_stock,
     "gpu": gpu.speed,
     "gpu-accuracy": gpu.accuracy,
 }

@@ -116,11 +116,12 @@ class Config:
 _INFINITY = float("inf")
 RANGES: dict[tuple[float, float], tuple[str, ...]] = {
     (0, 1): (
-        *("augment.mosaic", "augment.translate", "augment.hue", "augment.saturation", "augment.value"),
+        *("augment.mosaic", "augment.translate", "augment.saturation", "augment.value"),
         *("augment.flip_horizontal", "augment.flip_vertical", "schedule.final_lr"),
         *("train.norm_momentum", "train.ema_decay"),
     ),
     (0, 0.99): ("augment.scale",),
+    (0, 0.4): ("augment.hue",),
     (0, 180): ("augment.degrees",),
     (0.01, 0.9): ("data.holdout",),
     (0.01, 16): ("model.scale.depth", "model.scale.width"),

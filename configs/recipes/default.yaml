@@ -19,11 +19,11 @@ train:
   ema_ramp: 2000
   freeze: []            # parts by name, such as [backbone] or [backbone.stem, backbone.p2]
 
-optimizer: {type: muon, lr: 0.02, momentum: 0.9, weight_decay: 0.05, adam_lr: 0.01}
+optimizer: {type: muon, lr: 0.025, momentum: 0.9, weight_decay: 0.1, adam_lr: 0.02, steps: 3}
 
 schedule:
   warmup: 3%            # span over which the learning rate rises from zero
-  hold: 0               # span from the start before it begins to fall
+  hold: 20%             # span from the start before it begins to fall
   final_lr: 0.01        # it falls linearly to this share of the peak
   mosaic_off: 20%       # span at the end with no mosaic and no extra augmentations
   sizes: [0.7, 0.7, 0.8, 1.0]   # shares of imgsz, each for an equal part of the run
@@ -34,7 +34,7 @@ loss:
   assigner: {type: task_aligned, top_k: 10, alpha: 0.5, beta: 6.0}
   tiny_boxes: true      # a box that holds no anchor point takes the nearest
   box_weight: 7.5
-  class_weight: 0.5
+  class_weight: 1.5
   dfl_weight: 1.5
   extra: []             # registered loss terms
 

@@ -17,9 +17,19 @@ def paint(plan: Plan, store: ImageStore, out: np.ndarray) -> None:
     out.fill(PAD_VALUE)
     for image, matrix, (x1, y1, x2, y2) in zip(plan.images.tolist(), plan.matrices, windows.tolist(), strict=True):
         if x1 < x2 and y1 < y2:
-            local = matrix.copy()
-            local[:, 2] += (matrix[:, :2].sum(1) - 1) / 2 - (x1, y1)  # OpenCV puts pixel i at i, not i + 0.5
-            # An upright tile fills its window. A turned one must leave its neighbours' corners as they are.
-            border = cv2.BORDER_TRANSPARENT if matrix[0, 1] else cv2.BORDER_REPLICATE
-            cv2.warpAffine(store[image], local, (x2 - x1, y2 - y1), out[y1:y2, x1:x2], borderMode=border)
+            _warp(store[image], matrix - [[0, 0, x1], [0, 0, y1]], out[y1:y2, x1:x2])
     shift_colours(out, plan.gains)
+
+
+def _warp(source: np.ndarray, matrix: np.ndarray, window: np.ndarray) -> None:
+    height, width = window.shape[:2]
+    inverse = cv2.invertAffineTransform(matrix)
+    x1, y1, x2, y2 = transform_boxes(np.array([[0, 0, width, height]]), inverse[None])[0].astype(int).tolist()
+    left, top = max(x1 - 1, 0), max(y1 - 1, 0)
+    # A straight copy streams from memory, where the warp's own scattered reads would wait for every line.
+    needed = source[top : y2 + 2, left : x2 + 2].copy()
+    inverse[:, 2] += (inverse[:, :2].sum(1) - 1) / 2 - (left, top)  # OpenCV puts pixel i at i, not i + 0.5
+    # An upright tile fills its window. A turned one must leave its neighbours' corners as they are.
+    border = cv2.BORDER_TRANSPARENT if matrix[0, 1] else cv2.BORDER_REPLICATE
+    if needed.size:
+        cv2.warpAffine(needed, inverse, (width, height), window, cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP, border)

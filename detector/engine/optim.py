@@ -77,11 +77,11 @@ class Muon(torch.optim.Optimizer):
 def muon(
     model: nn.Module,
     precision: torch.dtype,
-    lr: float = 0.02,
+    lr: float = 0.025,
     momentum: float = 0.9,
-    weight_decay: float = 0.05,
-    adam_lr: float = 0.01,
-    steps: int = 4,
+    weight_decay: float = 0.1,
+    adam_lr: float = 0.02,
+    steps: int = 3,
 ) -> Muon:
     """Muon for each convolution that batch norm follows, where only the direction matters; Adam for the rest."""
     if min(lr, adam_lr, weight_decay, steps) < 0 or not 0 <= momentum < 1:

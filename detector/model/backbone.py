@@ -57,13 +57,15 @@ class TimmBackbone(nn.Module):
         if ":" in name or not timm.is_model(name):
             raise UserError(f"model.backbone.name: timm has no model named '{name}'.")
         try:
-            self.body = timm.create_model(name, features_only=True, pretrained=pretrained and initialise)
+            strides = timm.create_model(name, features_only=True).feature_info.reduction()
+            by_stride = {stride: index for index, stride in enumerate(strides)}
+            if not all(STRIDES[level] in by_stride for level in levels):
+                raise UserError(f"'{name}' has maps at strides {list(by_stride)}, which don't cover {levels}.")
+            wanted = {"features_only": True, "out_indices": [by_stride[STRIDES[level]] for level in levels]}
+            self.body = timm.create_model(name, pretrained=pretrained and initialise, **wanted)
         except (RuntimeError, OSError) as error:
             raise UserError(f"model.backbone: timm could not make '{name}': {error}") from error
-        by_stride = {stride: index for index, stride in enumerate(self.body.feature_info.reduction())}
-        if not all(STRIDES[level] in by_stride for level in levels):
-            raise UserError(f"'{name}' has maps at strides {list(by_stride)}, which don't cover {levels}.")
-        self.outputs = {level: by_stride[STRIDES[level]] for level in levels}
+        self.levels = levels
         self.channels_last = str(getattr(self.body, "output_fmt", "")).endswith("NHWC")
         for key in ("mean", "std"):
             self.register_buffer(key, torch.tensor(self.body.pretrained_cfg[key]).view(3, 1, 1))
@@ -72,4 +74,4 @@ class TimmBackbone(nn.Module):
         maps = self.body((images - self.mean) / self.std)
         if self.channels_last:
             maps = [feature.permute(0, 3, 1, 2) for feature in maps]
-        return {level: maps[index] for level, index in self.outputs.items()}
+        return dict(zip(self.levels, maps, strict=True))

@@ -211,7 +211,7 @@ def test_a_dataset_file_merges_sources_and_maps_classes(tmp_path):
     write_layout(
         tmp_path / "one",
         "kitti",
-        [],
+        ["Car", "Van", "Tram", "Misc"],
         [[("Car", 1, 1, 9, 9), ("Van", 2, 2, 9, 9), ("Tram", 3, 3, 9, 9), ("Misc", 4, 4, 9, 9)]],
     )
     write_layout(tmp_path / "two", "yolo", ["no", "auto"], [[("auto", 8, 6, 16, 12), ("no", 0, 0, 8, 6)]])

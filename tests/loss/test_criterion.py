@@ -97,7 +97,9 @@ def test_a_point_that_two_equal_boxes_claim_goes_to_the_first():
 
 def test_a_batch_with_no_boxes_trains():
     predictions = predictions_for(2)
-    terms = Criterion(load_config().loss)(predictions, pack_targets([labels_of([])] * 2, SIZE, STRIDES, True), SIZE)
+    terms = Criterion(load_config(["stock"]).loss)(
+        predictions, pack_targets([labels_of([])] * 2, SIZE, STRIDES, True), SIZE
+    )
     terms.sum().backward()
     assert terms.tolist() == pytest.approx([0, 0.5 * F.softplus(predictions.class_logits).sum().item(), 0])
     assert (predictions.class_logits.grad > 0).all() and not predictions.box_logits.grad.any()

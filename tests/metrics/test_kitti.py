@@ -30,7 +30,7 @@ def naive_pass(images, rows, name, limits, threshold):
             if near:
                 best = max(near, key=lambda pair: pair[0][0] if threshold is None else pair[1] * (not pair[0][2]))[0]
                 free.remove(best)
-                hits += [best[0]] * (counts and not best[2])
+                hits += [best[0]] * bool(counts and not best[2])
         for _, box, low, _ in free:
             regions = (true[1:5] for true in boxes if true.kind == Kind.DONT_CARE)
             shares = (iou(box, np.clip(box, region[:2] * 2, region[2:] * 2)) for region in regions)

@@ -1,0 +1,136 @@
+import json
+import shutil
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+import detector
+from detector.data.dataset import Dataset
+from detector.data.images import read_image
+from detector.engine.predictor import Predictor
+from detector.engine.sources import Source, Video
+from tests.helpers import iou, put
+
+
+@pytest.fixture
+def image(trained):
+    return trained[1] / "images/val/val0001.jpg"
+
+
+def write_video(path, frame, count=12):
+    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), 12.5, frame.shape[1::-1])
+    for _ in range(count):
+        writer.write(frame[..., ::-1])
+    writer.release()
+    return path
+
+
+def test_paths_arrays_and_pil_images_agree(trained, image):
+    model, pixels = detector.load(trained[0], device="cpu"), read_image(image)
+    expected = model(image)
+    assert len(expected) and set(expected.names) <= set(model.classes)
+    for result in model([str(image), pixels, Image.open(image), Image.open(image).convert("RGBA"), pixels[:40]])[:4]:
+        np.testing.assert_allclose(result.boxes, expected.boxes, atol=0.01)
+    with pytest.raises(detector.UserError, match="uint8 RGB"):
+        model(pixels / 255)
+
+
+def test_boxes_are_in_the_originals_pixels(trained, image):
+    model = detector.load(trained[0])
+    small, large = model(image), model(Image.open(image).resize((384, 288), Image.Resampling.NEAREST))
+    np.testing.assert_allclose(large.boxes, 3 * small.boxes, atol=0.1)
+
+
+def test_a_folder_with_a_broken_file_and_two_of_one_name(cli, trained, image, tmp_path):
+    for name in ("a/x.jpg", "b/x.jpg", "图 1.JPG"):
+        put(tmp_path / "in" / name, image.read_bytes())
+    put(tmp_path / "in/broken.png", "broken")
+    words = (
+        "predict",
+        "--weights",
+        trained[0],
+        tmp_path / "in",
+        "--json",
+        tmp_path / "r.json",
+        "--out",
+        tmp_path / "in/out",
+    )
+    for copies in (3, 6):  # the second run neither reads nor overwrites the first one's pictures
+        code, text = cli(*words)
+        assert code == 2 and "broken.png" in text and len(list((tmp_path / "in/out").rglob("*.*"))) == copies
+    entries = json.loads((tmp_path / "r.json").read_text())
+    assert {entry["image"] for entry in entries} == {"a/x.jpg", "b/x.jpg", "图 1.JPG"}
+    assert entries[0] == {"image": "a/x.jpg", **next(iter(detector.load(trained[0])(image)))}
+    assert cli("predict", "--weights", trained[0], tmp_path / "in/a/*.jpg", "--out", tmp_path / "in/a")[0] == 2
+    assert (tmp_path / "in/a/x.jpg").read_bytes() == image.read_bytes()
+
+
+def test_json_never_replaces_a_file_that_is_not_a_result(cli, trained, image, tmp_path):
+    labels = put(tmp_path / "labels.json", '{"images": []}')
+    assert (
+        cli("predict", "--weights", trained[0], image, "--json", labels)[0] == 2
+        and labels.read_text() == '{"images": []}'
+    )
+
+
+@pytest.mark.parametrize("frames", [12, 5])
+def test_video_keeps_its_frame_rate_even_when_interrupted(cli, trained, image, tmp_path, monkeypatch, frames):
+    calls, detect = [], Predictor.detect
+
+    def interrupting(self, images):
+        if len(calls) == frames:
+            raise KeyboardInterrupt
+        calls.append(1)
+        return detect(self, images)
+
+    monkeypatch.setattr(Predictor, "detect", interrupting)
+    source = write_video(tmp_path / "clip.mp4", read_image(image))
+    code, _ = cli("predict", "--weights", trained[0], source, "--out", tmp_path / "out", "--json", tmp_path / "r.json")
+    written = Video(Source(str(tmp_path / "out/clip.mp4"), ""))
+    assert (code, written.fps, len(list(written))) == (0 if frames == 12 else 130, 12.5, frames)
+    assert {entry["frame"] for entry in json.loads((tmp_path / "r.json").read_text())} == set(range(frames))
+
+
+def test_tiles_find_what_the_whole_view_is_too_coarse_for(trained):
+    split = Dataset(trained[1]).split("val")
+    large = np.vstack([np.hstack([read_image(file) for file in row]) for row in split.images.file.reshape(4, 4)])
+    truth = split.boxes.xyxy + np.tile(np.c_[split.boxes.image % 4 * 128, split.boxes.image // 4 * 96], 2)
+    found = [detector.load(trained[0], tile=tile)(large).boxes for tile in (None, 128)]
+    whole, tiled = (np.mean([any(iou(true, box) > 0.5 for box in boxes) for true in truth]) for boxes in found)
+    assert tiled > 0.6 and tiled > whole + 0.2
+
+
+def test_classes_are_matched_by_name(trained, tmp_path):
+    weights, data = trained
+    copy = shutil.copytree(data, tmp_path / "data", ignore=shutil.ignore_patterns("train*.*"))
+    for file in (copy / "labels/val").iterdir():
+        file.write_text("".join(f"{3 - int(line[0])}{line[1:]}\n" for line in file.read_text().splitlines()))
+    put(copy / "data.yaml", "val: images/val\nnames: [other, triangle, Square, circle]")
+    assert detector.evaluate(copy, weights=weights)["map"] == pytest.approx(
+        detector.evaluate(data, weights=weights)["map"]
+    )
+    put(copy / "data.yaml", "val: images/val\nnames: [a, b, c, d]")
+    with pytest.raises(detector.UserError, match="matched by name"):
+        detector.evaluate(copy, weights=weights)
+
+
+def test_evaluate_reports_and_saves_what_it_scored(cli, trained, tmp_path):
+    words = ["--weights", trained[0], "--data", trained[1], "--json", tmp_path / "r.json", "--out", tmp_path]
+    assert cli("evaluate", *words, "--save", "coco", "--robustness", "--max-det", 3)[0] == 0
+    figures = json.loads((tmp_path / "r.json").read_text())
+    assert detector.evaluate(trained[1], detections=tmp_path / "detections.json")["map"] == pytest.approx(
+        figures["map"]
+    )
+    assert "more objects than the 3" in figures["notes"][0] and figures["parameters"] > 0
+    dark, _, plain, *_ = figures["robustness"]
+    assert dark["map"] < plain["map"] == figures["map"] and "Robustness" in (tmp_path / "report.html").read_text(
+        "utf-8"
+    )
+
+
+def test_summary(cli, tmp_path):
+    assert cli("summary", "--config", "yolov8n", "--classes", 1, "--json", tmp_path / "s.json")[0] == 0
+    figures = json.loads((tmp_path / "s.json").read_text())
+    assert (figures["parameters"], round(figures["gflops"], 1)) == (3_011_027, 8.1)
