@@ -17,14 +17,7 @@ TUNED |= {"warmup_bias_lr": 0, "close_mosaic": 3, "channels_last": True, "cache"
 def peer_training(data: str, project: str, epochs: int, settings: dict[str, Any], config: str = "yolov8n") -> str:
     model = peer_model(f"{config}.yaml")
     model.train(
-        data=data,
-        project=project,
-        epochs=epochs,
-        imgsz=320,
-        pretrained=False,
-        plots=False,
-        device="cpu",
-        **settings,
+        data=data, project=project, epochs=epochs, imgsz=320, pretrained=False, plots=False, device="cpu", **settings
     )
     return str(model.trainer.best)
 
@@ -63,16 +56,7 @@ class _Race:
 
         run = self.bench.work / f"{self.name}-{len(self.rows)}"
         seconds = self.bench.run(
-            "train.py",
-            "--data",
-            self.bench.data / self.name,
-            "--out",
-            run,
-            "--imgsz",
-            320,
-            "--device",
-            "cpu",
-            *flags,
+            "train.py", "--data", self.bench.data / self.name, "--out", run, "--imgsz", 320, "--device", "cpu", *flags
         )[0]
         own = detect_split(detector.load(run / "best.pt", conf=0.001), self.val).detections
         found = zip(own.image.tolist(), own.classes.tolist(), own.score.tolist(), own.xyxy.tolist(), strict=True)
@@ -89,10 +73,7 @@ class _Race:
             points = [(row["seconds"], row["AP"]) for row in self.rows if row["trainer"] == trainer]
             axes.plot(*zip(*points, strict=True), "o", label=trainer)
         axes.set(
-            title=f"{self.name}, 320 px, from scratch: each point is a whole run",
-            xlabel="seconds",
-            ylabel="AP",
-            xlim=0,
+            title=f"{self.name}, 320 px, from scratch: each point is a whole run", xlabel="seconds", ylabel="AP", xlim=0
         )
         axes.legend(loc="lower right")
         save_figure(figure, self.bench.out / f"{self.name}.png")

@@ -80,13 +80,7 @@ def speed(bench: Bench) -> list[Row]:
     other = bench.apart(inference.peer, **case)[1][0]
     for name, options in (("defaults", {}), ("CUDA graph", {"cuda_graph": True, "precision": "float16"})):
         rows.append(
-            versus(
-                f"predict, batch 1, {name}",
-                bench.apart(inference.ours, **case, **options)[1][0],
-                other,
-                "ms",
-                "3×",
-            )
+            versus(f"predict, batch 1, {name}", bench.apart(inference.ours, **case, **options)[1][0], other, "ms", "3×")
         )
     return rows
 
@@ -100,21 +94,12 @@ def accuracy(bench: Bench) -> list[Row]:
     for name, overrides in (("float32", ["train.precision=float32"]), ("fast path", FAST)):
         runs = (
             detector.train(
-                bench.data / "bccd",
-                bench.work / f"{name}{seed}",
-                overrides=overrides,
-                epochs=30,
-                imgsz=320,
-                seed=seed,
+                bench.data / "bccd", bench.work / f"{name}{seed}", overrides=overrides, epochs=30, imgsz=320, seed=seed
             )
             for seed in range(3)
         )
         scores = [best["val/map"] for best in runs]
         rows.append(
-            {
-                "bccd, 30 epochs, three seeds": name,
-                "AP": statistics.mean(scores),
-                "spread": statistics.stdev(scores),
-            }
+            {"bccd, 30 epochs, three seeds": name, "AP": statistics.mean(scores), "spread": statistics.stdev(scores)}
         )
     return rows

@@ -62,10 +62,7 @@ def peer_export(weights: str, format: str) -> str:
 
 
 def peer_exported(weights: str, data: str) -> float:
-    model, image = (
-        peer_model(weights),
-        _cases(data, ["one 640 px image"])["one 640 px image"][0][0][..., ::-1].copy(),
-    )
+    model, image = (peer_model(weights), _cases(data, ["one 640 px image"])["one 640 px image"][0][0][..., ::-1].copy())
     return median_ms(lambda: model.predict(image, imgsz=(480, 640), conf=0.25), 25)
 
 

@@ -120,10 +120,7 @@ def coco(bench: Bench) -> list[Row]:
         )
     kitti = bench.data / "scored/kitti"
     seconds = bench.run("evaluate.py", "--detections", kitti / "detections", "--data", kitti, "--protocol", "kitti")[0]
-    return [
-        *rows,
-        {"what": "KITTI, 3,769 frames, whole command", "ours": f"{seconds:.1f} s", "target": "under 10 s"},
-    ]
+    return [*rows, {"what": "KITTI, 3,769 frames, whole command", "ours": f"{seconds:.1f} s", "target": "under 10 s"}]
 
 
 def peer_validation(weights: str, data: str, project: str, imgsz: int) -> None:

@@ -204,7 +204,4 @@ def blocks(bench: Bench) -> list[Row]:
     x, offsets, masks, weight, bias = (torch.randn(shape, requires_grad=True) for shape in shapes)
     ours = median_ms(lambda: deform_conv2d(x, offsets, masks, weight, bias).sum().backward())
     theirs = median_ms(lambda: reference(x, offsets, weight, bias, padding=1, mask=masks).sum().backward(), 3, 1)
-    return [
-        *rows,
-        versus("deformable convolution, 16×128×20×20, both passes; torchvision's", ours, theirs, "ms", "5×"),
-    ]
+    return [*rows, versus("deformable convolution, 16×128×20×20, both passes; torchvision's", ours, theirs, "ms", "5×")]

@@ -83,7 +83,7 @@ def anchor_points(maps: Sequence[Tensor], strides: Sequence[int]) -> tuple[Tenso
 def decode_boxes(box_logits: Tensor, points: Tensor, strides: Tensor) -> Tensor:
     """(..., 4, R) logits to (..., 4) boxes: each side lies at the mean of its distribution over the bins."""
     bins = torch.arange(box_logits.shape[-1], device=box_logits.device, dtype=torch.float32)
-    distances = (box_logits.float().softmax(-1) @ bins[:, None]).squeeze(-1) * strides
+    distances = (box_logits.float().softmax(-1) * bins).sum(-1) * strides  # not `@`, which autocast would round
     return torch.cat([points - distances[..., :2], points + distances[..., 2:]], -1)
 
 

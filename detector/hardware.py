@@ -24,6 +24,9 @@ def choose_device(name: str = "auto") -> torch.device:
         raise UserError(f"Unknown device '{name}'. Use cpu, cuda or cuda:N; for several GPUs, start with torchrun.")
     if int(number) >= torch.cuda.device_count():
         raise UserError(f"The device '{name}' is not available: PyTorch sees {torch.cuda.device_count()} GPUs.")
+    if name != "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise UserError("Under torchrun each process takes its own GPU. Choose them with CUDA_VISIBLE_DEVICES.")
+    torch.cuda.set_device(int(number))  # streams, graphs and NCCL all go to the current device
     return torch.device("cuda", int(number))
 
 

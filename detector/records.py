@@ -102,6 +102,10 @@ class Split:
     def names(self) -> list[str]:
         return list(self.classes)
 
+    @property
+    def errors(self) -> list[Problem]:
+        return [problem for problem in self.problems if problem.severity == "error"]
+
     def box_starts(self) -> np.ndarray:
         """(N + 1,): image i owns the boxes from `starts[i]` up to `starts[i + 1]`."""
         return np.searchsorted(self.boxes.image, np.arange(len(self) + 1))

@@ -24,12 +24,7 @@ PIECES: dict[str, dict[str, Callable[..., Any]]] = {
 }
 LOADED_PLUGINS: list[Path] = []
 
-_ACCEPTED_VALUES: dict[str, tuple[type, ...]] = {
-    "int": (int,),
-    "float": (int, float),
-    "bool": (bool,),
-    "str": (str,),
-}
+_ACCEPTED_VALUES: dict[str, tuple[type, ...]] = {"int": (int,), "float": (int, float), "bool": (bool,), "str": (str,)}
 
 
 def register(kind: str, name: str) -> Callable[[Factory], Factory]:

@@ -69,18 +69,11 @@ def _evaluate(add: Add, parser: argparse.ArgumentParser) -> None:
     add("--data", required=True)
     add("--split", help="(default: the one that training validated on)")
     add("--protocol", choices=("coco", "voc07", "voc12", "kitti"), default="coco")
-    add(
-        "--max-det",
-        help="detections kept per image, and scored by COCO per image and class (default: 300 and 100)",
-    )
+    add("--max-det", help="detections kept per image, and scored by COCO per image and class (default: 300 and 100)")
     add("--imgsz", "--tile", "--device", "--json")
     add("--out", help="write a report here")
     add("--save", action="append", default=[], choices=("coco", "voc", "kitti"), help="put the detections in --out")
-    add(
-        "--multi-label",
-        action=argparse.BooleanOptionalAction,
-        help="several classes a point (default: as trained)",
-    )
+    add("--multi-label", action=argparse.BooleanOptionalAction, help="several classes a point (default: as trained)")
     add("--robustness", action="store_true", help="also score under changes of brightness and blur")
 
 
@@ -120,14 +113,7 @@ def _check_data(add: Add, parser: argparse.ArgumentParser) -> None:
 
 def _split(add: Add, parser: argparse.ArgumentParser) -> None:
     add("--data", "--out", required=True)
-    add(
-        "--ratios",
-        type=float,
-        nargs="+",
-        default=[7, 1, 2],
-        metavar="X",
-        help="train, val and test (default: 7 1 2)",
-    )
+    add("--ratios", type=float, nargs="+", default=[7, 1, 2], metavar="X", help="train, val and test (default: 7 1 2)")
     add("--seed", default=0)
 
 

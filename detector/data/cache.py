@@ -24,7 +24,7 @@ def cached(identity: str, sources: Sequence[str], build: Callable[[], Split], se
     """`build()`, or its earlier result if `settings`, the `sources` and the split's images are as they were."""
     path = cache_folder() / f"{hashlib.sha256(os.fsencode(identity)).hexdigest()[:32]}.npz"
     readers = sorted(map(str, Path(__file__).parent.rglob("*.py")))
-    stamp = _stamp([*sources, *readers]) + ascii(settings)
+    stamp = _stamp([*sources, *readers]) + hashlib.sha256(ascii(settings).encode()).hexdigest()
     with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(path) as saved:
         notes = json.loads(saved["notes"].tobytes())
         if notes["sources"] == stamp:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from detector.data import formats
+from detector.data.folders import NotFound
 from detector.data.index import Layout, numbered, sorted_names
 from detector.errors import UserError, abridge, suggest
 from detector.files import BadFile, PathLike, read_lines, read_yaml
@@ -33,6 +34,9 @@ class Dataset:
         self.layout = _read_dataset_file(self.path, (*parents, self.path)) or _recognise(self.path)
         self.names = list(self.layout.splits)
         self._loaded: dict[str, Split] = {}
+        usual = [name for name in ("train", "trainval") if name in self.names]
+        self.train_name = self.layout.train or next(iter(usual), self.names[0] if len(self.names) == 1 else None)
+        self.val_name = self.layout.val or ("val" if "val" in self.names else None)
 
     def split(self, name: str) -> Split:
         if name not in self.names:
@@ -50,11 +54,26 @@ class Dataset:
         return shared_classes(splits)
 
     def everything(self) -> Split:
-        """Each image of every split, once."""
-        joined = join([self.split(name) for name in self.names])
-        keep = np.zeros(len(joined), bool)
-        keep[np.unique(joined.images.file, return_index=True)[1]] = True
-        return replace(joined.take(keep), problems=list(dict.fromkeys(joined.problems)))
+        """Each image once, from every split that is there and has labels."""
+        splits, notes = {}, []
+        for name in self.names:
+            try:
+                splits[name] = self.split(name)
+            except NotFound as error:
+                if name == self.train_name:
+                    raise
+                notes.append(Problem("warning", "split that is not there, left out", error.file, 0, error.cause))
+        usable = [split for split in splits.values() if len(split.boxes.image) or split.errors] or list(splits.values())
+        if not usable:
+            raise BadFile(self.path, "none of its splits was found")
+        if len(usable) < len(splits):
+            notes.append(Problem("warning", "split with no labels, left out", str(self.path)))
+        joined = join(usable)
+        if len(usable) > 1:
+            keep = np.zeros(len(joined), bool)
+            keep[np.unique(joined.images.file, return_index=True)[1]] = True
+            joined = joined.take(keep)
+        return replace(joined, problems=list(dict.fromkeys([*joined.problems, *notes])))
 
 
 def shared_classes(splits: Sequence[Split]) -> dict[str, int]:
@@ -80,13 +99,15 @@ def join(splits: Sequence[Split]) -> Split:
 def refuse_writing_into(out: PathLike, splits: Sequence[Split]) -> None:
     """Keep results out of the folders that hold images or per-image labels, where they would be read as data."""
     files = (file for split in splits for column in split.images[:2] for file in column.tolist())
-    folders = {os.path.dirname(file) for file in files if file and not file.lower().endswith(".json")}
-    for folder in folders:
+    examples = {os.path.dirname(file): file for file in files if not file.lower().endswith(".json")}
+    for folder in (folder for folder, file in examples.items() if os.path.isfile(file)):
         if Path(out).resolve().is_relative_to(Path(folder).resolve()):
             raise BadFile(out, f"lies in the dataset's folder {folder}. Choose a place outside it.")
 
 
 def _recognise(path: Path) -> Layout:
+    if (path / "data.yaml").is_file() and (path / "labels").is_dir():  # converted to YOLO, perhaps beside the original
+        path = path / "data.yaml"
     for reader in reversed(PIECES["reader"].values()):
         if layout := reader(path):
             return layout
@@ -119,10 +140,12 @@ def _read_dataset_file(path: Path, parents: tuple[Path, ...]) -> Layout | None:
         return Layout("merged", {name: lambda own=own: mapped(_listed(sources, own)) for name, own in lists.items()})  # type: ignore[misc]
     parts: dict[str, list[tuple[Dataset, str]]] = {}
     for source in sources:
-        roles = {source.layout.train: "train", source.layout.val: "val"} if source.layout.train else {}
+        roles = {source.train_name: "train", source.val_name: "val"}
+        if source.train_name is None and source.val_name is None:
+            raise BadFile(source.path, f"has no training or validation split to merge, only {abridge(source.names)}")
         for name in source.names:
-            if not roles or name in roles:
-                parts.setdefault(roles.get(name, name), []).append((source, name))
+            if role := roles.get(name, name if name == "test" else None):
+                parts.setdefault(role, []).append((source, name))
 
     def load(name: str) -> Split:
         return mapped(join([source.split(own) for source, own in parts[name]]))

@@ -65,7 +65,12 @@ class DevicePainter:
 
     def paint(self, plans: Plans, size: int) -> Batch:
         on_device = (tensor.to(self.pixels.device, non_blocking=True) for tensor in plans[:4])
-        return Batch(self._paint(self.pixels, size, *on_device), plans.targets)
+        try:
+            return Batch(self._paint(self.pixels, size, *on_device), plans.targets)
+        except torch._dynamo.exc.TorchDynamoException:
+            log.warning("Compiling the painter failed, so it goes on without.")
+            self._paint = paint_batch
+            return self.paint(plans, size)
 
 
 def paint_batch(pixels: Tensor, size: int, starts: Tensor, sizes: Tensor, inverses: Tensor, gains: Tensor) -> Tensor:

@@ -73,16 +73,19 @@ def split_name(text: str) -> str | None:
 
 
 def name_splits(paths: list[Path], words: list[str]) -> dict[str, Path]:
-    """Name each path after the split in its `words`. Those that would share a name keep their words."""
+    """Name each path after the split in its `words`. Of several, only one that is called just that gets the name."""
     names = [split_name(text) or (UNSPLIT if len(paths) == 1 else text) for text in words]
-    return {
-        name if names.count(name) == 1 else text: path for name, text, path in zip(names, words, paths, strict=True)
-    }
+    named = zip(names, words, paths, strict=True)
+    return {name if names.count(name) == 1 or text.lower() in SPLIT_NAMES else text: path for name, text, path in named}
 
 
 def split_folders(folder: PathLike) -> dict[str, Path]:
     found = [path for path in subfolders(folder) if split_name(path.name)]
     return name_splits(found, [path.name for path in found])
+
+
+class NotFound(BadFile):
+    """A dataset's file names a place that isn't there."""
 
 
 def locate(written: str, source: Path, root: Path) -> Path:
@@ -99,4 +102,4 @@ def locate(written: str, source: Path, root: Path) -> Path:
         return readings[0] if readings[0].exists() else fitting[0]
     if fitting:
         raise BadFile(source, f"'{written}' could mean any of: {', '.join(map(str, fitting))}. Write the full path.")
-    raise BadFile(source, f"'{written}' was not found. Tried: {', '.join(map(str, readings))}")
+    raise NotFound(source, f"'{written}' was not found. Tried: {', '.join(map(str, readings))}")

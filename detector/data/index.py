@@ -103,17 +103,7 @@ def build_split(
     return Split(
         dict(classes),
         Images(files, label_files, _ids(records), sizes),
-        Boxes(
-            image,
-            xyxy,
-            labels,
-            kind.astype(np.uint8),
-            box_area,
-            area,
-            truncation,
-            occlusion,
-            line.astype(np.int64),
-        ),
+        Boxes(image, xyxy, labels, kind.astype(np.uint8), box_area, area, truncation, occlusion, line.astype(np.int64)),
         [*problems, *(problem for record in records for problem in record.problems)],
     )
 

@@ -28,14 +28,15 @@ _DEVKIT_PREFIX = re.compile(r"(comp\d+_(.*_)?)?det_[a-z]+_")
 _AMBIGUOUS = -1
 
 
-def read_detections(path: PathLike, split: Split) -> Detections:
+def read_detections(path: PathLike, split: Split, numbers_classes: bool = True) -> Detections:
+    """`numbers_classes` says that the dataset itself puts its classes in an order, which YOLO text may rely on."""
     path = Path(path)
     if not path.exists():
         raise BadFile(path, "no such file or folder")
     with bulk_allocation():
         if path.is_file() and path.suffix.lower() != ".txt":
             return _read_coco(path, split)
-        return _TextReader(path, split).read()
+        return _TextReader(path, split, numbers_classes).read()
 
 
 def _image_lookup(split: Split) -> dict[Any, int]:
@@ -103,13 +104,15 @@ def _check_entry(entry: Any, images: Mapping[Any, int], classes: Mapping[Any, in
 class _TextReader:
     """One file for each image (KITTI, YOLO), or one for each class (VOC)."""
 
-    def __init__(self, path: Path, split: Split) -> None:
+    def __init__(self, path: Path, split: Split, numbers_classes: bool) -> None:
         self.split, self.images, self.classes = split, _image_lookup(split), numbered(split.classes)
         folder = subfolder(path, "data", "labels") or path
         self.files = [str(path)] if path.is_file() else list_files(folder, {".txt"})
         if not self.files and any(folder.iterdir()):
             raise BadFile(path, "holds no .txt result files; for COCO results, give the JSON file itself")
-        self.names = read_names(folder, path) or split.names
+        self.names, self.unnamed = read_names(folder, path), False
+        if not self.names and not all(name == str(id) for name, id in split.classes.items()):
+            self.names, self.unnamed = split.names, not numbers_classes and len(split.classes) > 1
 
     def read(self) -> Detections:
         found: list[Row] = []
@@ -149,6 +152,8 @@ class _TextReader:
             return [(image, self._class(spaced if spaced in self.classes else kind), score, x1, y1, x2, y2)]
         if len(fields) != 6:
             raise ValueError(f"expected YOLO's `class cx cy w h score` or KITTI's 16 values, and found {len(fields)}")
+        if self.unnamed:
+            raise ValueError("this dataset doesn't number its classes; name the ids, one a line, in classes.txt here")
         *numbers, score = to_numbers(fields, file, line)
         box, (width, height) = parse_row(numbers, self.names, file, line), self.split.images.size[image].tolist()
         if not width:

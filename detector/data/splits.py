@@ -1,8 +1,9 @@
 """Which images train and which validate, and seeded splits for datasets that have none."""
 
+import hashlib
 import os
+import zlib
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +11,14 @@ import numpy as np
 from detector.data.clean import clean, refuse_errors
 from detector.data.dataset import Dataset, shared_classes
 from detector.data.duplicates import group_copies, signatures
-from detector.errors import UserError
+from detector.data.folders import NotFound
+from detector.errors import UserError, abridge
 from detector.files import BadFile
 from detector.records import Kind, Problem, Split, rows
 from detector.schema import DataConfig
 
 HOLDOUT = "holdout"
+_KEY_BYTES = 1 << 14
 
 
 class TrainingData(NamedTuple):
@@ -23,27 +26,31 @@ class TrainingData(NamedTuple):
     val: Split  # as written
     train_name: str
     val_name: str
+    train_keys: list[str]  # see image_keys
+    val_keys: list[str]
     problems: list[Problem]
 
 
 def choose_splits(dataset: Dataset, config: DataConfig) -> tuple[str, str]:
     """The names of the training and validation splits. The second may be HOLDOUT."""
-    names = dataset.names
-    val = config.val or dataset.layout.val or ("val" if "val" in names and len(names) > 1 else HOLDOUT)
-    preferred = [config.train or dataset.layout.train, *(name for name in ("train", "trainval") if name in names)]
-    train = next(filter(None, preferred), names[0] if len(names) == 1 else None)
+    train = config.train or dataset.train_name
     if train is None:
-        raise BadFile(dataset.path, f"has no training split among {', '.join(names)}. Name one with data.train=NAME.")
-    if not config.val and config.train == "trainval" and val == "val":
-        val = "test" if "test" in names else HOLDOUT
-    return train, val
+        raise BadFile(dataset.path, f"has no training split among {abridge(dataset.names)}. Name one with data.train=.")
+    usual = "test" if train == "trainval" and dataset.val_name and "test" in dataset.names else dataset.val_name
+    return train, config.val or (usual if usual and usual != train else HOLDOUT)
 
 
 def training_data(dataset: Dataset, config: DataConfig, seed: int) -> TrainingData:
     """Load and check both splits, refusing whatever would make training meaningless."""
     train_name, val_name = choose_splits(dataset, config)
-    splits = {name: dataset.split(name) for name in (train_name, val_name) if name != HOLDOUT}
-    errors = [problem for split in splits.values() for problem in split.problems if problem.severity == "error"]
+    splits = {train_name: dataset.split(train_name)}
+    if val_name != HOLDOUT:
+        try:
+            splits[val_name] = dataset.split(val_name)
+        except NotFound as error:
+            error.add_note(f"To validate on a seeded part of the training images, add data.val={HOLDOUT}.")
+            raise
+    errors = [error for split in splits.values() for error in split.errors]
     if not config.skip_broken:
         refuse_errors(errors, "To train without the images concerned, add data.skip_broken=true.")
     for name, split in splits.items():
@@ -60,10 +67,17 @@ def training_data(dataset: Dataset, config: DataConfig, seed: int) -> TrainingDa
         _refuse_shared_images(train, val, f"'{train_name}' and '{val_name}'")
     cleaned = clean(train)
     for name, split in ((train_name, train), (val_name, val)):
-        _refuse_meaningless(split, cleaned if split is train else val, f"{dataset.path}: the split '{name}'")
+        _refuse_meaningless(
+            split,
+            cleaned if split is train else val,
+            f"{dataset.path}, read as {dataset.layout.name}: the split '{name}'",
+        )
     skipped = [error._replace(kind=f"{error.kind}, left out") for error in errors]
     warnings = [problem for problem in (*cleaned.problems, *val.problems) if problem.severity == "warning"]
-    return TrainingData(cleaned, val, train_name, val_name, skipped + warnings)
+    keys = image_keys(train), image_keys(val)
+    for file in val.images.file[np.isin(keys[1], keys[0])].tolist():
+        warnings.append(Problem("warning", "validation image that is a copy of a training one", file))
+    return TrainingData(cleaned, val, train_name, val_name, *keys, skipped + warnings)
 
 
 def _refuse_shared_images(train: Split, val: Split, names: str) -> None:
@@ -110,27 +124,37 @@ def deal(files: Sequence[str], ratios: Sequence[float], seed: int) -> np.ndarray
 
 
 def image_keys(split: Split) -> list[str]:
-    """Names that pick out the same images after the dataset has moved, and not those of another dataset."""
-    return [f"{os.path.basename(file)} {os.path.getsize(file)}" for file in split.images.file.tolist()]
+    """Keys that pick out the same images after the dataset has moved, and not those of another dataset."""
+
+    def key(file: str) -> str:
+        if not os.path.isfile(file):
+            return ""
+        with open(file, "rb", buffering=0) as stream:
+            size = stream.seek(0, os.SEEK_END)
+            stream.seek(max(size - _KEY_BYTES, 0) // 2)
+            return f"{os.path.basename(file)} {size}-{zlib.crc32(stream.read(_KEY_BYTES)):08x}"
+
+    return list(map(key, split.images.file.tolist()))
+
+
+def short_keys(keys: Sequence[str]) -> list[int]:
+    return [int.from_bytes(hashlib.blake2b(os.fsencode(key), digest_size=6).digest()) for key in keys]
 
 
 def scoring_split(
-    dataset: Dataset, name: str | None, trained_with: str = "", held_out: Sequence[str] = ()
+    dataset: Dataset, name: str | None, validated_on: str = "", held_out: Sequence[str] = ()
 ) -> tuple[str, Split]:
-    """The split to score and its name. `trained_with` and `held_out` are a checkpoint's record of its validation."""
-    if name in dataset.names or name not in (None, "val", HOLDOUT):
-        assert name is not None
+    """The split to score and its name. `validated_on` and `held_out` are a checkpoint's record of its training."""
+    if name and (name in dataset.names or name not in ("val", HOLDOUT)):
         return name, dataset.split(name)
-    default = trained_with if trained_with in dataset.names else dataset.layout.val or "val"
-    if trained_with == HOLDOUT:
+    if validated_on == HOLDOUT:
         pool = dataset.everything()
-        readable = np.array([os.path.isfile(file) for file in pool.images.file.tolist()], bool)
-        keep = np.zeros(len(pool), bool)
-        keep[readable] = np.isin(image_keys(pool.take(readable)), held_out)
-        if keep.any():
-            gone = Problem("warning", "held-out images that are gone or changed", str(dataset.path))
-            split = pool.take(keep)
-            return HOLDOUT, replace(split, problems=split.problems + [gone] * int(keep.sum() < len(held_out)))
+        split = pool.take(np.isin(image_keys(pool), held_out))
+        if 0 < len(split) < len(held_out):
+            split.problems.append(Problem("warning", "some held-out images are gone or changed", str(dataset.path)))
+        if len(split):
+            return HOLDOUT, split
     if name == HOLDOUT:
         raise BadFile(dataset.path, "has no images that this checkpoint held out")
-    return (default, dataset.split(default)) if default in dataset.names else ("all", dataset.everything())
+    default = validated_on if validated_on in dataset.names else dataset.val_name
+    return (default, dataset.split(default)) if default else ("all", dataset.everything())

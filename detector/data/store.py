@@ -37,7 +37,7 @@ class ImageStore:
         self.starts = np.concatenate([[0], (self.sizes.prod(1) * 3).cumsum()])
         self.bytes = int(self.starts[-1])
         self.pixels: torch.Tensor | None = None
-        if self.bytes <= min(budget, free_shared_memory() / 2 if shared else budget):  # batches need room there too
+        if self.bytes <= budget:
             self.pixels = torch.empty(self.bytes, dtype=torch.uint8)
             if shared:
                 self.pixels.share_memory_()

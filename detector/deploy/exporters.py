@@ -36,11 +36,11 @@ def require_format(format: str) -> None:
 
 
 def trace(graph: Exportable, info: ModelInfo) -> torch.export.ExportedProgram:
-    if info.fixed:
-        return torch.export.export(graph, (torch.zeros(1, 3, *info.imgsz[::-1]),))
     rows, columns = (torch.export.Dim(name, min=1, max=MAX_IMGSZ // SIZE_STEP) for name in ("rows", "columns"))
     shapes = {0: torch.export.Dim("batch", min=1, max=4096), 2: SIZE_STEP * rows, 3: SIZE_STEP * columns}
-    return torch.export.export(graph, (torch.zeros(2, 3, 96, 160),), dynamic_shapes=(shapes,))
+    example = torch.zeros(1, 3, *info.imgsz[::-1]) if info.fixed else torch.zeros(2, 3, 96, 160)
+    with quiet():
+        return torch.export.export(graph, (example,), dynamic_shapes=None if info.fixed else (shapes,))
 
 
 def write_pt2(program: torch.export.ExportedProgram, info: ModelInfo, path: Path) -> None:

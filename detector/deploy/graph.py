@@ -32,8 +32,9 @@ def suppress(points: Tensor, selection: Selection) -> Tensor:
     scores, classes = points[:, 4:].max(1)
     image, point = (scores > selection.confidence).nonzero().unbind(1)
     boxes = from_centre_size(points[:, :4].transpose(1, 2))[image, point]
-    scores, classes = scores[image, point], classes[image, point]
+    found = torch.stack([image.float(), *boxes.unbind(1), scores[image, point], classes[image, point].float()], 1)
+    # torch.export assumes that NMS keeps at least two boxes, so two of no image go in, and come out again.
+    rows = torch.cat([found, found.new_tensor([[-2, 0, 0, 1, 1, 1, 0], [-4, 0, 0, 1, 1, 1, 0]])])
     # Images are moved apart along x and classes along y, so that float32 still has room for the boxes.
-    groups = torch.stack([image, classes, image, classes], 1)
-    rows = torch.cat([image[:, None].float(), boxes, scores[:, None], classes[:, None].float()], 1)
-    return rows[nms_by_group(boxes, scores, groups, selection.iou)]
+    rows = rows[nms_by_group(rows[:, 1:5], rows[:, 5], rows[:, [0, 6, 0, 6]], selection.iou)]
+    return rows[rows[:, 0] >= 0]

@@ -21,6 +21,7 @@ class ModelInfo:
     multi_label: bool = False  # how its recipe scores
     val_split: str = ""
     held_out: list[str] = field(default_factory=list)
+    trained_on: list[int] = field(default_factory=list)  # not exported
     parameters: int | None = None
     gflops: float | None = None  # at imgsz
 

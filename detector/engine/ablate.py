@@ -65,7 +65,7 @@ def ablate(
     with claim(out):
         for run in runs:
             _record_plan(run)
-        with closing(_Launcher(devices, plan.protocol, plugins)) as launcher:
+        with closing(_Launcher(devices, plan, plugins)) as launcher:
             done = list(launcher.pool.map(launcher.complete, runs))
         results: dict[str, dict[str, dict[int, dict[str, Any]]]] = {}
         for run, succeeded in zip(runs, done, strict=True):
@@ -114,8 +114,9 @@ def _record_plan(run: _Run) -> None:
 class _Launcher:
     """One process at a time on each device."""
 
-    def __init__(self, devices: list[str], protocol: str, plugins: list[PathLike]) -> None:
-        self.protocol, self.plugins = protocol, [f"--plugin={Path(file).resolve()}" for file in plugins]
+    def __init__(self, devices: list[str], study: Study, plugins: list[PathLike]) -> None:
+        self.protocol, self.split = study.protocol, ["--split", study.split] if study.split else []
+        self.plugins = [f"--plugin={Path(file).resolve()}" for file in plugins]
         self.pool, self.idle = ThreadPoolExecutor(len(devices)), queue.SimpleQueue[str]()
         self.running: set[subprocess.Popen[bytes]] = set()
         self.closed = False
@@ -123,16 +124,19 @@ class _Launcher:
             self.idle.put(device)
 
     def complete(self, run: _Run) -> bool:
-        if run.scores.exists() and read_json(run.scores)["protocol"] == self.protocol:
+        scored = read_json(run.scores) if run.scores.exists() else {}
+        if scored.get("protocol") == self.protocol and self.split[1:] in ([], [scored["split"]]):
             return True
         device, folder = self.idle.get(), run.folder / "run"
         try:
             log.info("%s, %s, seed %d: training on %s", run.dataset, run.variant, run.seed, device)
             fresh = ["--config", run.folder / "plan.yaml", "--data", run.data, "--out", folder]
             start = ["--resume", folder] if (folder / "last.pt").exists() else fresh
+            # Not best.pt, which was chosen on the very images that are scored.
             score = [
+                *self.split,
                 "--weights",
-                folder / "best.pt",
+                folder / "last.pt",
                 "--data",
                 run.data,
                 "--protocol",

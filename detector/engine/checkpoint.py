@@ -30,21 +30,24 @@ class Checkpoint:
     epoch: int = 0
     val_split: str = ""
     held_out: list[str] = field(default_factory=list)  # the images of a seeded validation split
+    trained_on: list[int] = field(default_factory=list)  # short keys of the training images
     training: dict[str, Any] | None = None  # what resuming needs; only last.pt has it
 
     def to_bytes(self) -> memoryview:
-        content = {
-            "format": FORMAT,
-            "version": __version__,
-            **vars(self),
-            "config": dataclasses.asdict(self.config),
-        }
+        content = {"format": FORMAT, "version": __version__, **vars(self), "config": dataclasses.asdict(self.config)}
         torch.save(content, buffer := io.BytesIO())
         return buffer.getbuffer()
 
     def info(self) -> ModelInfo:
         imgsz, multi_label = [self.config.train.imgsz] * 2, self.config.scoring.multi_label
-        return ModelInfo(self.classes, imgsz, multi_label=multi_label, val_split=self.val_split, held_out=self.held_out)
+        return ModelInfo(
+            self.classes,
+            imgsz,
+            multi_label=multi_label,
+            val_split=self.val_split,
+            held_out=self.held_out,
+            trained_on=self.trained_on,
+        )
 
     def build_model(self) -> Detector:
         with torch.random.fork_rng([]):

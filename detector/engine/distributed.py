@@ -20,6 +20,7 @@ class World:
     rank: int = 0
     size: int = 1
     on_this_machine: int = 1
+    host_group: Any = None  # carries Python objects, which NCCL would send through the device
 
     @property
     def leads(self) -> bool:
@@ -29,7 +30,7 @@ class World:
         """Every process's value, in order of rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self.host_group)
         return values
 
     def average(self, tensors: Sequence[Tensor]) -> None:
@@ -61,14 +62,17 @@ class World:
 
 @contextmanager
 def join_world(device: torch.device) -> Iterator[World]:
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield World()
         return
     ours = not dist.is_initialized()
     if ours:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield World(dist.get_rank(), dist.get_world_size(), int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    yield World(
+        dist.get_rank(),
+        dist.get_world_size(),
+        int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
+        dist.new_group(backend="gloo"),
+    )
     if ours:  # not after an error: it would wait for the other processes
         dist.destroy_process_group()

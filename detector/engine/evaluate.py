@@ -14,7 +14,7 @@ from detector.data.dataset import Dataset, refuse_writing_into
 from detector.data.degrade import SWEEPS
 from detector.data.index import BAD_IMAGE
 from detector.data.results import read_detections, write_detections
-from detector.data.splits import scoring_split
+from detector.data.splits import image_keys, scoring_split, short_keys
 from detector.errors import UserError
 from detector.files import BadFile, PathLike
 from detector.metrics.protocols import score
@@ -73,7 +73,7 @@ def evaluate(
     if predictor:
         found, facts = _run_model(predictor, chosen, protocol, max_det, robustness)
     else:
-        found, facts = read_detections(detections or "", chosen), {"notes": []}
+        found, facts = read_detections(detections or "", chosen, dataset.layout.name in ("yolo", "coco")), {"notes": []}
     scores = score(chosen, found, protocol, max_det)
     facts["notes"] += [*scores.notes, *summarise(own for own in chosen.problems if own.severity == "warning")]
     figures = scores.figures | {"split": name, "images": len(chosen)} | facts
@@ -97,6 +97,8 @@ def _run_model(
         notes.append(
             f"{(objects > cap).sum():,} images hold more objects than the {cap} detections kept. Raise --max-det."
         )
+    if seen := int(np.isin(short_keys(image_keys(split)), predictor.runtime.info.trained_on).sum()):
+        notes.append(f"The model was trained on {seen:,} of these {len(split):,} images, so the figures flatter it.")
     if predictor.runtime.info.nms:
         notes.append("This export drops low scores itself, so its AP is lower than the checkpoint's.")
     facts: dict[str, Any] = predictor.cost() | {

@@ -15,13 +15,13 @@ from detector import registry
 from detector.data.clean import refuse_errors
 from detector.data.dataset import Dataset
 from detector.data.images import Letterbox, padded_size, read_image
-from detector.data.splits import choose_splits, scoring_split
+from detector.data.splits import scoring_split
 from detector.deploy import exporters
 from detector.deploy.graph import Exportable
 from detector.deploy.info import ModelInfo
 from detector.deploy.quantise import quantise
 from detector.deploy.runtimes import Runtime, open_exported
-from detector.engine.checkpoint import Checkpoint, load_checkpoint
+from detector.engine.checkpoint import load_checkpoint
 from detector.engine.detect_split import detect_split, latency_ms
 from detector.engine.predictor import Predictor
 from detector.errors import UserError, suggest
@@ -67,8 +67,10 @@ def export(
     check_imgsz(*sides)
     model, selection = checkpoint.build_model(), Selection(conf) if nms else None
     cost = stage_costs(model, sides[0], sides[-1])["total"]
-    info = replace(checkpoint.info(), imgsz=[sides[-1], sides[0]], fixed=fixed, nms=nms, **cost._asdict())
-    pictures = _training_pictures(dataset, checkpoint) if dataset else []
+    info = replace(
+        checkpoint.info(), imgsz=[sides[-1], sides[0]], fixed=fixed, nms=nms, trained_on=[], **cost._asdict()
+    )
+    pictures = _training_pictures(dataset) if dataset else []
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export") as scratch:
@@ -130,8 +132,8 @@ def _open(path: Path) -> Runtime:
     return runtime
 
 
-def _training_pictures(dataset: Dataset, checkpoint: Checkpoint) -> list[str]:
-    split = dataset.split(choose_splits(dataset, replace(checkpoint.config.data, train=None, val=None))[0])
+def _training_pictures(dataset: Dataset) -> list[str]:
+    split = dataset.split(dataset.train_name or dataset.names[0])
     refuse_errors(split.problems)
     return np.random.default_rng(0).permutation(split.images.file)[:CALIBRATION_IMAGES].tolist()
 

@@ -93,9 +93,10 @@ def muon(
     }
     kernels, others = _partition(model, lambda parameter: parameter in normalised)
     settings = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "steps": steps}
+    # `fused` also tells load_state_dict to put Adam's step counts on the device.
     groups = [
         {"params": kernels, "orthogonal": True, **settings},
-        {"params": others, "orthogonal": False, "lr": adam_lr},
+        {"params": others, "orthogonal": False, "lr": adam_lr, "fused": True},
     ]
     return Muon(groups, precision)
 

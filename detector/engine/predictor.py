@@ -87,10 +87,7 @@ class Predictor:
         info, (width, height) = self.runtime.info, self.imgsz.tolist()
         if isinstance(self.runtime, TorchRuntime):
             return stage_costs(self.runtime.unfused, height, width)["total"]._asdict()
-        return {
-            "parameters": info.parameters,
-            "gflops": (info.gflops or 0) * width * height / math.prod(info.imgsz),
-        }
+        return {"parameters": info.parameters, "gflops": (info.gflops or 0) * width * height / math.prod(info.imgsz)}
 
     def frame(self, size: np.ndarray) -> Letterbox:
         return Letterbox.plan(size, self.imgsz, self.runtime.info.fixed)

@@ -1,5 +1,6 @@
 """`split`: seeded lists of images, written beside a dataset file that `--data` accepts."""
 
+import logging
 import math
 import os
 from collections.abc import Sequence
@@ -7,11 +8,13 @@ from pathlib import Path
 
 import yaml
 
-from detector.data.clean import refuse_errors
+from detector.data.clean import refuse_errors, summarise
 from detector.data.dataset import DATASET_FILE, Dataset, refuse_writing_into
 from detector.data.splits import deal
 from detector.errors import UserError
 from detector.files import BadFile, write_text
+
+log = logging.getLogger("detector")
 
 
 def split_dataset(dataset: Dataset, ratios: Sequence[float], out: Path, seed: int = 0) -> dict[str, int]:
@@ -26,6 +29,8 @@ def split_dataset(dataset: Dataset, ratios: Sequence[float], out: Path, seed: in
         raise BadFile(out, "is the dataset itself. Choose a folder of its own for the lists.")
     pool = dataset.everything()
     refuse_errors(pool.problems)
+    for note in summarise(pool.problems):
+        log.warning("%s", note)
     refuse_writing_into(out, [pool])
     part = deal(pool.images.file.tolist(), ratios, seed)
     for index, name in enumerate(names):

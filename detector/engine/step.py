@@ -1,7 +1,6 @@
 """One training step. Nothing in it waits on the device."""
 
 import logging
-import os
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -11,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from detector import registry
-from detector.data.cache import cache_folder
 from detector.engine import optim  # noqa: F401 (registers the optimisers)
 from detector.engine.distributed import World
 from detector.engine.ema import EMA
@@ -72,8 +70,7 @@ class Step:
             return self._run(*tensors, update=update)
 
     def compile(self, **options: Any) -> None:
-        """Compile the model for each image size, and the loss once for all its shapes. Both are cached on disk."""
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "compiled"))
+        """Compile the model for each image size, and the loss once for all its shapes. PyTorch caches both."""
         self._network = torch.compile(self._eager[0], dynamic=False, **options)
         self._loss = torch.compile(self._eager[1], **options)
 

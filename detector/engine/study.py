@@ -25,6 +25,7 @@ class Study:
     variants: dict[str, Variant]
     title: str = ""
     protocol: str = "coco"
+    split: str | None = None  # to score; by default the one that training validates on
     classes: list[str] = field(default_factory=list)  # each gets columns of its own
     datasets: dict[str, str] = field(default_factory=dict)  # further ones, by name
 

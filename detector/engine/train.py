@@ -5,10 +5,9 @@ import logging
 import os
 import shlex
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,31 +17,23 @@ from detector import registry
 from detector.config import load_config
 from detector.data.clean import summarise
 from detector.data.dataset import Dataset, refuse_writing_into
-from detector.data.device_paint import DevicePainter
-from detector.data.loader import Batches, Request, load
-from detector.data.splits import HOLDOUT, TrainingData, image_keys, training_data
-from detector.data.store import ImageStore, free_shared_memory, machine_memory
+from detector.data.splits import TrainingData, training_data
+from detector.engine.assemble import assemble
 from detector.engine.checkpoint import Checkpoint, load_checkpoint
-from detector.engine.distributed import World, join_world
+from detector.engine.distributed import join_world
 from detector.engine.run_folder import Row, RunFolder, claim, refuse_used
-from detector.engine.schedule import Position, Schedule, TimedSchedule
-from detector.engine.step import Step
-from detector.engine.trainer import Diverged, Progress, Trainer
-from detector.engine.validate import Validator
+from detector.engine.trainer import Diverged, Progress
 from detector.errors import UserError
 from detector.files import BadFile, PathLike
-from detector.hardware import choose_device, cores, keep_freed_memory
-from detector.loss import pack_targets
+from detector.hardware import choose_device, keep_freed_memory
 from detector.model import Detector
 from detector.model.transfer import transfer
 from detector.report.plots import plot_training
-from detector.schema import Config, TrainConfig
-from detector.structures import Batch
+from detector.schema import Config
 
 log = logging.getLogger("detector")
 
 OnEpoch = Callable[[Row], Any]
-STEPS_THAT_REPAY_COMPILING = 10_000
 
 
 def train(
@@ -118,7 +109,7 @@ def _run(
             progress = _progress(dataset, data, resumed, out)
             say(_describe(data))
             model = _model(config, data.train.names, start, resumed is not None, say)
-        trainer, batches = _assemble(config, data, model, progress, device, world, started, say)
+        trainer, batches = assemble(config, data, model, progress, device, world, started)
         if resumed and start and start.training:
             trainer.step.load_state_dict(start.training["step"], start.weights)
         folder = None
@@ -126,17 +117,8 @@ def _run(
             if world.leads:
                 stack.enter_context(claim(out))
                 folder = stack.enter_context(closing(RunFolder(out, fresh=not resumed)))
-                facts = {
-                    "data": progress.data,
-                    "train": data.train_name,
-                    "val": data.val_name,
-                    "processes": world.size,
-                }
-                facts |= {
-                    "classes": data.train.names,
-                    "device": str(device),
-                    "precision": str(trainer.step.precision),
-                }
+                facts = {"data": progress.data, "train": data.train_name, "val": data.val_name, "processes": world.size}
+                facts |= {"classes": data.train.names, "device": str(device), "precision": str(trainer.step.precision)}
                 folder.begin(trainer.checkpoint(resumable=True), progress.history, facts)
         with _offering_resume(out), closing(batches):
             trainer.fit(batches, folder, on_epoch)
@@ -168,9 +150,8 @@ def _offering_resume(out: Path) -> Iterator[None]:
 
 
 def _progress(dataset: Dataset, data: TrainingData, resumed: Progress | None, out: Path) -> Progress:
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(ascii((data.train.names, data.train_keys, data.val_keys)).encode())
     for split in (data.train, data.val):
-        digest.update(ascii((split.names, image_keys(split))).encode())
         for column in (split.boxes.image, split.boxes.xyxy, split.boxes.classes, split.boxes.kind):
             digest.update(column.tobytes())
     if resumed and resumed.fingerprint != digest.hexdigest():
@@ -205,62 +186,3 @@ def _model(
             raise UserError("None of the tensors in --weights fits this model.")
         say(str(report))
     return model
-
-
-def _assemble(
-    config: Config,
-    data: TrainingData,
-    model: Detector,
-    progress: Progress,
-    device: torch.device,
-    world: World,
-    started: float,
-    say: Callable[[str], None],
-) -> tuple[Trainer, Generator[tuple[Request, Batch], None, None]]:
-    settings = config.train
-    if settings.batch % world.size:
-        raise UserError(f"The batch of {settings.batch} must divide evenly among the {world.size} processes.")
-    batch = min(settings.batch, -(-len(data.train) // world.size) * world.size)
-    if batch == world.size and settings.imgsz == 32:
-        raise UserError("Batch norm cannot train on one image of 32 px. Raise the batch or imgsz.")
-    step = Step(model, config, device, world, batch)
-    workers = _workers(settings, device, world)
-    budget = (
-        machine_memory() / 2 if config.data.store_gb is None else config.data.store_gb * 2**30
-    ) / world.on_this_machine
-    pack = partial(pack_targets, strides=model.strides, tiny_boxes=config.loss.tiny_boxes)
-    with world.failing_together():
-        store = ImageStore(data.train.images, settings.imgsz, budget, shared=workers > 0)
-        validator = Validator(data.val, config, pack, device, world, budget - store.bytes * (store.pixels is not None))
-    source = Batches(data.train, store, config.augment, pack, batch, settings.seed, world.rank, world.size)
-
-    epoch, schedule = len(progress.history), Schedule(config, source.steps)
-    if settings.minutes:
-        schedule = TimedSchedule(config, source.steps, started + 60 * settings.minutes, Position(epoch, progress.done))
-    long_run = (
-        settings.minutes >= 20 if settings.minutes else source.steps * settings.epochs >= STEPS_THAT_REPAY_COMPILING
-    )
-    painter = DevicePainter.if_possible(source, device) if settings.paint_on_device else None
-    if settings.compile.lower() == "true" or (settings.compile == "auto" and long_run):
-        step.compile()
-        if painter:
-            painter.compile()
-    batches = load(
-        painter.plan if painter else source.__getitem__, schedule.requests(epoch), workers, device.type == "cuda"
-    )
-    if painter:
-        batches = ((request, painter.paint(plans, request.size)) for request, plans in batches)
-    where = "decoded as they are read" if store.pixels is None else f"kept in {store.bytes / 2**20:,.0f} MB"
-    say(f"Device {device}, {step.precision}, batch {batch}, {workers} workers; images {where}.")
-    held_out = image_keys(data.val) if data.val_name == HOLDOUT else []
-    template = Checkpoint(config, data.train.names, {}, val_split=data.val_name, held_out=held_out)
-    return Trainer(step, schedule, validator, world, progress, template, started), batches
-
-
-def _workers(settings: TrainConfig, device: torch.device, world: World) -> int:
-    """On a CPU the model needs every core, and painting is a few per cent of a step."""
-    spare = cores() // world.on_this_machine - 1
-    automatic = min(spare, 14) if device.type == "cuda" else 0
-    batch_bytes = settings.batch // world.size * settings.imgsz**2 * 3
-    room = free_shared_memory() // (8 * batch_bytes * world.on_this_machine)  # workers hand batches over there
-    return max(min(automatic if settings.workers is None else settings.workers, room), 0)

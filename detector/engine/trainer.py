@@ -70,10 +70,7 @@ class Trainer:
         return replace(self.template, weights=weights, epoch=epoch, training=training)
 
     def fit(
-        self,
-        batches: Iterator[tuple[Request, Batch]],
-        folder: RunFolder | None,
-        on_epoch: Callable[[Row], Any] | None,
+        self, batches: Iterator[tuple[Request, Batch]], folder: RunFolder | None, on_epoch: Callable[[Row], Any] | None
     ) -> None:
         """Only the leading process has a `folder`."""
         progress = self.progress

@@ -79,11 +79,7 @@ def _layout(levels: list[str]) -> list[tuple[str, str]]:
     for level in levels[-2::-1]:
         layout += [("Upsample", ""), ("Concat", ""), ("C2f", f"neck.top_down.{level}.block")]
     for level in levels[1:]:
-        layout += [
-            ("Conv", f"neck.bottom_up.{level}.down"),
-            ("Concat", ""),
-            ("C2f", f"neck.bottom_up.{level}.block"),
-        ]
+        layout += [("Conv", f"neck.bottom_up.{level}.down"), ("Concat", ""), ("C2f", f"neck.bottom_up.{level}.block")]
     return [*layout, ("Detect", "head")]
 
 

@@ -16,11 +16,7 @@ class Difficulty(NamedTuple):
     truncation: float
 
 
-DIFFICULTIES = {
-    "easy": Difficulty(40, 0, 0.15),
-    "moderate": Difficulty(25, 1, 0.3),
-    "hard": Difficulty(25, 2, 0.5),
-}
+DIFFICULTIES = {"easy": Difficulty(40, 0, 0.15), "moderate": Difficulty(25, 1, 0.3), "hard": Difficulty(25, 2, 0.5)}
 MIN_OVERLAP = {"Car": 0.7, "Pedestrian": 0.5, "Cyclist": 0.5}
 NEIGHBOURS = {"Car": "Van", "Pedestrian": "Person_sitting"}  # neither wanted nor held against a detector
 SAMPLES = 41

@@ -91,11 +91,7 @@ def best_pairs(pairs: Pairs) -> Pairs:
 
 
 def greedy_match(
-    chooser: np.ndarray,
-    option: np.ndarray,
-    group: np.ndarray,
-    appeal: np.ndarray,
-    reusable: np.ndarray | None = None,
+    chooser: np.ndarray, option: np.ndarray, group: np.ndarray, appeal: np.ndarray, reusable: np.ndarray | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Choosers take turns, lowest number first, and each takes the most appealing option that is still free.
 

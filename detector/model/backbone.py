@@ -15,13 +15,7 @@ class CSPBackbone(nn.Module):
     """YOLOv8's backbone: a stem, one stage for each level, and SPPF after the last."""
 
     def __init__(
-        self,
-        scale: Scale,
-        levels: list[str],
-        p2: Slots = None,
-        p3: Slots = None,
-        p4: Slots = None,
-        p5: Slots = None,
+        self, scale: Scale, levels: list[str], p2: Slots = None, p3: Slots = None, p4: Slots = None, p5: Slots = None
     ) -> None:
         super().__init__()
         self.levels = [level for level in STRIDES if level <= levels[-1]]

@@ -78,11 +78,7 @@ def describe(figures: Figures) -> str:
 def write_report(
     out: Path, subject: str, split: Split, detections: Detections, figures: Figures, curves: Mapping[str, Curve]
 ) -> Path:
-    tables, confidence, names = (
-        figure_tables(figures),
-        figures["confidence"] or 0.0,
-        [*split.classes, "(background)"],
-    )
+    tables, confidence, names = (figure_tables(figures), figures["confidence"] or 0.0, [*split.classes, "(background)"])
     confused, rule = confusion(split, detections, confidence), "coco matching, IoU 0.5"
     tables["errors"] = [
         {"error": name, "protocol": rule, "meaning": _ERRORS[name], "count": own.errors, "mAP50 lost": own.ap}
@@ -90,12 +86,7 @@ def write_report(
     ]
     cells = np.argwhere(confused.matrix).tolist()
     tables["confusion"] = [
-        {
-            "true": names[row],
-            "predicted": names[column],
-            "protocol": rule,
-            "count": int(confused.matrix[row, column]),
-        }
+        {"true": names[row], "predicted": names[column], "protocol": rule, "count": int(confused.matrix[row, column])}
         for row, column in sorted(cells, key=lambda cell: -confused.matrix[*cell])
     ]
     for name, table in tables.items():

@@ -38,8 +38,7 @@ def write_study(out: Path, study: Mapping[str, Any], results: Mapping[str, Mappi
     sections = [f"## {title}\n\n{to_markdown(table)}" for title, table in tables.items()]
     write_text(out / "results.md", "\n".join([f"# {study['title']}\n\n{_METHOD}\n", *sections]))
     write_text(
-        out / "results.tex",
-        "\n".join(f"% {' '.join(title.split())}\n{to_latex(own)}" for title, own in tables.items()),
+        out / "results.tex", "\n".join(f"% {' '.join(title.split())}\n{to_latex(own)}" for title, own in tables.items())
     )
     write_text(out / "results.csv", to_csv(numbers))
     plot_differences(charts, out / "results.png")

@@ -247,3 +247,66 @@ def test_the_cache_is_used_and_never_stale(layout, tmp_path, monkeypatch):
     picture(0, 128, 96).save(first.images.file[0])
     assert read(tmp_path).images.size.tolist() == [[128, 96]]
     assert len(read(write_layout(tmp_path, layout, ["a"], [ONE, ONE]))) == 2
+
+
+def sizes(path):
+    dataset = Dataset(path)
+    return {name: len(dataset.split(name).boxes.image) for name in dataset.names}
+
+
+@pytest.mark.parametrize(
+    ("image", "label"),
+    [
+        ("{}/x.png", "{}/x.xml"),
+        ("{}/images/x.png", "{}/annotations/x.xml"),
+        ("images/{}/x.png", "images/{}/x.xml"),
+        ("images/{}/x.png", "annotations/{}/x.xml"),
+    ],
+)
+def test_voc_in_split_folders(image, label, tmp_path):
+    for split in ("train", "valid"):
+        put(tmp_path / image.format(split), picture())
+        put(tmp_path / label.format(split), voc_xml(ONE))
+    (tmp_path / "val_report").mkdir()
+    assert sizes(tmp_path) == {"train": 1, "val": 1} and not read(tmp_path, "val").problems
+
+
+def test_no_labelled_voc_image_goes_unmentioned(tmp_path):
+    root = write_layout(tmp_path, "voc", ["a"], [ONE] * 3)
+    put(root / "JPEGImages/later/x.png", picture())
+    put(root / "Annotations/later/x.xml", voc_xml(ONE))
+    assert sizes(root) == {"train": 4}
+    put(root / "ImageSets/Main/smoke_train.txt", "000\n001.png")
+    put(root / "ImageSets/Main/smoke_test.txt", "x")
+    assert sizes(root) == {"test": 1, "train": 2}
+    assert [problem.file for problem in read(root).problems] == [str(root / "Annotations/002.xml")]
+
+
+def test_a_conversion_to_yolo_wins_over_the_xml_beside_it(tmp_path):
+    assert (
+        Dataset(write_layout(write_layout(tmp_path, "voc", ["a"], [ONE]), "yolo", ["a"], [ONE])).layout.name == "yolo"
+    )
+
+
+def test_labelimgs_class_list_is_found(tmp_path):
+    (write_layout(tmp_path, "yolo", ["b", "a"], [ONE]) / "data.yaml").unlink()
+    assert read(tmp_path).classes == {"1": 1}
+    put(tmp_path / "labels/train/classes.txt", "b\na\n")
+    assert boxes_of(read(tmp_path)) == [(0, *ONE[0])]
+
+
+def test_a_coco_image_listed_twice_is_refused(tmp_path):
+    file = write_layout(tmp_path, "coco", ["a"], [ONE] * 2) / "annotations/instances_train2017.json"
+    with pytest.raises(UserError, match="ids 0 and 7 both name"):
+        read(put(file, file.read_text().replace("001.png", "000.png")))
+
+
+def test_unlabelled_test_frames_can_be_predicted_but_are_never_pooled(tmp_path):
+    put(write_layout(tmp_path, "kitti", ["a"], [ONE] * 2) / "testing/image_2/000.png", picture())
+    assert len(read(tmp_path, "test")) == 1 and len(Dataset(tmp_path).everything()) == 2
+
+
+def test_each_source_of_a_merge_adds_its_own_training_split(tmp_path):
+    for name, listing in (("cvat", "default"), ("old", "trainval")):
+        put(write_layout(tmp_path / name, "voc", ["a"], [ONE]) / f"ImageSets/Main/{listing}.txt", "000")
+    assert sizes(put(tmp_path / "merged.yaml", "sources: [cvat, old]")) == {"train": 2}

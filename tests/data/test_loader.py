@@ -8,7 +8,6 @@ import torch
 from PIL import Image
 
 from detector.config import load_config
-from detector.data import store as store_module
 from detector.data.colour import shift_colours
 from detector.data.dataset import Dataset
 from detector.data.device_paint import DevicePainter
@@ -128,11 +127,6 @@ def test_workers_and_the_store_change_nothing(few_shapes, start):
     on_demand = batches_of(few_shapes, mixup, budget=0)
     loaded = list(islice(load(batches_of(few_shapes, mixup, shared=True).__getitem__, requests, 2, start=start), 3))
     assert on_demand.store.pixels is None and all(same(batch, on_demand[request]) for request, batch in loaded)
-
-
-def test_a_store_too_large_for_shared_memory_decodes_on_demand(few_shapes, monkeypatch):
-    monkeypatch.setattr(store_module, "free_shared_memory", lambda: 1000)
-    assert batches_of(few_shapes, shared=True).store.pixels is None and batches_of(few_shapes).store.pixels is not None
 
 
 def test_processes_share_out_one_global_batch(few_shapes):

@@ -37,8 +37,10 @@ def test_saved_files_use_the_datasets_own_ids_and_conventions(tmp_path):
 
 def test_yolo_text_is_matched_by_the_names_beside_it(tmp_path):
     data = write_layout(tmp_path / "set", "voc", NAMES, IMAGES)
-    put(tmp_path / "found/classes.txt", "traffic_light\nCar\n")
     put(tmp_path / "found/000.txt", "1 0.5 0.5 0.5 0.5 0.8\n")
+    with pytest.raises(detector.UserError, match=r"classes\.txt"):
+        detector.evaluate(data, detections=tmp_path / "found")
+    put(tmp_path / "found/classes.txt", "traffic_light\nCar\n")
     per_class = detector.evaluate(data, detections=tmp_path / "found")["per_class"]
     assert (per_class["Car"]["map"], per_class["traffic_light"]["map"]) == (1, 0)
 

@@ -130,6 +130,10 @@ def test_evaluate_reports_and_saves_what_it_scored(cli, trained, tmp_path):
     )
 
 
+def test_scoring_training_images_is_pointed_out(trained):
+    assert "trained on 240 of these 240" in detector.evaluate(trained[1], weights=trained[0], split="train")["notes"][0]
+
+
 def test_summary(cli, tmp_path):
     assert cli("summary", "--config", "yolov8n", "--classes", 1, "--json", tmp_path / "s.json")[0] == 0
     figures = json.loads((tmp_path / "s.json").read_text())

@@ -175,6 +175,12 @@ def test_an_image_deleted_mid_run(few_shapes, tmp_path, workers):
     assert load_checkpoint(tmp_path / "run/last.pt").epoch == 4
 
 
+def test_a_store_too_large_for_shared_memory_decodes_on_demand(cli, few_shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr("detector.engine.assemble.free_shared_memory", lambda: 200_000)
+    code, text = cli("train", "--data", few_shapes, "--out", tmp_path, *QUICK, "train.batch=2", "train.workers=2")
+    assert code == 0 and "1 workers; images decoded as they are read" in text
+
+
 def test_a_dead_worker(few_shapes, tmp_path):
     def kill(_):
         for worker in active_children():

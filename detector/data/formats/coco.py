@@ -10,7 +10,7 @@ from typing import Any
 
 from detector.data.cache import cached
 from detector.data.folders import list_files, name_key, name_splits, split_folders, split_name, subfolder
-from detector.data.index import BAD_LABELS, Box, Layout, Record, build_split
+from detector.data.index import BAD_IMAGE, BAD_LABELS, Box, Layout, Record, build_split
 from detector.files import BadFile, bulk_allocation, read_json
 from detector.records import Kind, Problem, Split
 from detector.registry import register
@@ -35,7 +35,10 @@ def read_coco(path: Path) -> Layout | None:
 
 
 def _holds_boxes(file: str) -> bool:
-    if os.path.basename(file).startswith(_OTHER_TASKS) or not os.path.getsize(file):
+    name = os.path.basename(file)
+    if name.startswith(("instances", "_annotations")):  # even if it is broken, so that the user is told
+        return True
+    if name.startswith(_OTHER_TASKS) or not os.path.getsize(file):
         return False
     with open(file, "rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as text:
         return any(text.find('"annotations"'.encode(code)) >= 0 for code in ("utf-8", "utf-16-le"))
@@ -48,6 +51,8 @@ def _load(file: Path) -> Split:
 
 def _parse(file: Path) -> Split:
     content = read_json(file)
+    if file.name.startswith("image_info") and isinstance(content, dict):  # a test set, whose labels are withheld
+        content.setdefault("annotations", [])
     for key in ("images", "categories", "annotations"):
         if not isinstance(content, dict) or not isinstance(content.get(key), list):
             raise BadFile(file, f"not a COCO annotation file: it has no '{key}' list")
@@ -100,7 +105,10 @@ def _box(entry: dict[str, Any], names: dict[Any, str]) -> Box:
 def _categories(file: Path, content: dict[str, Any]) -> dict[Any, str]:
     """Names by id, in order of id."""
     try:
-        names = {to_id(entry["id"]): name_key(str(entry["name"]).strip()) for entry in content["categories"]}
+        names = {
+            to_id(entry["id"]): name_key(str(entry["name"] if entry["name"] is not None else "").strip())
+            for entry in content["categories"]
+        }
         # Roboflow lists the project's name as a category above the real ones.
         parents = {entry.get("supercategory") for entry in content["categories"]}
         for entry in content["categories"]:
@@ -114,7 +122,7 @@ def _categories(file: Path, content: dict[str, Any]) -> dict[Any, str]:
         raise BadFile(file, "two categories have the same id")
     uses = Counter(names.values())
     ids = sorted(names, key=lambda id: (isinstance(id, str), id))
-    return {id: names[id] if uses[names[id]] == 1 and names[id] else f"{names[id]} ({id})" for id in ids}
+    return {id: names[id] if uses[names[id]] == 1 and names[id] else f"{names[id]} ({id})".strip() for id in ids}
 
 
 def _records(file: Path, images: list[Any]) -> dict[Any, Record]:
@@ -129,8 +137,12 @@ def _records(file: Path, images: list[Any]) -> dict[Any, Record]:
             raise BadFile(file, f"images[{index}] repeats the id {id!r}")
         records[id] = Record(name, id, str(file), size=(size[0], size[1]) if min(size) > 0 else None)
     folder, keep_folders = _image_folder(file, [record.image for record in records.values()])
+    first_use: dict[str, Any] = {}
     for record in records.values():
         record.image = os.path.join(folder, record.image if keep_folders else record.image.rpartition("/")[2])
+        if first_use.setdefault(record.image, record.id) != record.id:  # each would show it with half its labels
+            cause = f"the ids {first_use[record.image]!r} and {record.id!r} both name {record.image}; merge them"
+            record.fail(BAD_IMAGE, BadFile(file, cause))
     return records
 
 
@@ -140,11 +152,7 @@ def _image_folder(file: Path, names: list[str]) -> tuple[str, bool]:
     folders = []
     for base in (file.parent, file.parent.parent):
         for parent in (base / "images", base, base / "data"):
-            folders += [
-                parent / own,
-                *(f for n, f in split_folders(parent).items() if n == split_name(own)),
-                parent,
-            ]
+            folders += [parent / own, *(f for n, f in split_folders(parent).items() if n == split_name(own)), parent]
     sample = names[:: len(names) // 16 + 1]
 
     def found(reading: tuple[str, bool]) -> int:

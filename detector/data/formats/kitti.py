@@ -1,12 +1,12 @@
 """KITTI's 2D objects: `label_2` and `image_2`, with optional lists in `ImageSets`."""
 
-import os
 from functools import partial
 from pathlib import Path
 
 from detector.data.cache import cached
-from detector.data.folders import SPLIT_NAMES, UNSPLIT, by_stem, subfolder
-from detector.data.formats.text import check_label_size, read_ids, read_rows, to_numbers
+from detector.data.folders import list_files, stem, subfolder
+from detector.data.formats.lists import Part
+from detector.data.formats.text import check_label_size, read_rows, to_numbers
 from detector.data.images import SUFFIXES
 from detector.data.index import Box, Layout, Record, build_split
 from detector.files import BadFile
@@ -23,31 +23,24 @@ def read_kitti(path: Path) -> Layout | None:
     if labels is None:
         return None
     sets = subfolder(path, "imagesets") or subfolder(labels.parent, "imagesets")
-    lists: dict[str, str | None] = {
-        SPLIT_NAMES.get(name.lower(), name): file
-        for name, file in (by_stem(sets, {".txt"}) if sets else {}).items()
-        if name != "test"  # it numbers the unlabelled frames of `testing`, with the same ids
-    }
-    return Layout("kitti", {name: partial(_load, labels, file) for name, file in (lists or {UNSPLIT: None}).items()})
+    part = Part(labels, subfolder(labels.parent, "image_2") or labels.parent / "image_2", ".txt", sets)
+    part.lists.pop("test", None)  # it numbers the unlabelled frames of `testing`, with the same ids
+    splits = {name: partial(_load, part, name) for name in part.names}
+    if testing := list_files(path / "testing" / "image_2", SUFFIXES):
+        return Layout("kitti", splits | {"test": lambda: build_split(Record(file, stem(file), "") for file in testing)})
+    return Layout("kitti", splits)
 
 
 def kitti_name(written: str) -> str:
     return _NAMES.get(written.lower(), written)
 
 
-def _load(label_folder: Path, listing: str | None) -> Split:
-    image_folder = subfolder(label_folder.parent, "image_2") or label_folder.parent / "image_2"
-    labels, images = by_stem(label_folder, {".txt"}), by_stem(image_folder, SUFFIXES)
-    records = [
-        Record(
-            images.get(id) or os.path.join(image_folder, f"{id}.png"),
-            id,
-            labels.get(id) or os.path.join(label_folder, f"{id}.txt"),
-        )
-        for id in (read_ids(listing) if listing else labels)
-    ]
-    sources = [record.label_file for record in records]
-    return cached(f"kitti {label_folder} {listing}", sources, lambda: build_split(map(_parse, records)))
+def _load(part: Part, name: str) -> Split:
+    records, unused = part.records(name)
+    sources, settings = [record.label_file for record in records], (unused, [record.image for record in records])
+    return cached(
+        f"kitti {part.labels} {name}", sources, lambda: build_split(map(_parse, records), None, unused), settings
+    )
 
 
 def _parse(record: Record) -> Record:

@@ -5,8 +5,6 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from detector.data.folders import name_key
-from detector.data.images import SUFFIXES
 from detector.files import BadFile, PathLike, read_lines
 
 MAX_LABEL_BYTES = 1 << 24  # of a file that labels one image
@@ -38,12 +36,3 @@ def to_numbers(fields: Sequence[str], file: PathLike, line: int) -> list[float]:
     except ValueError:
         pass
     raise BadFile(file, f"expected finite numbers, and found '{' '.join(fields)[:80]}'", line)
-
-
-def read_ids(file: PathLike) -> list[str]:
-    """The image ids in an ImageSets list, each once. A file name stands for its stem."""
-    ids = (line.replace("\\", "/").rpartition("/")[2] for _, line in read_lines(file))
-    parts = map(os.path.splitext, ids)
-    return list(
-        dict.fromkeys(name_key(stem if suffix.lower() in SUFFIXES else stem + suffix) for stem, suffix in parts)
-    )

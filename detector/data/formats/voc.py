@@ -8,25 +8,14 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from detector.data.cache import cached
-from detector.data.folders import (
-    SPLIT_NAMES,
-    UNSPLIT,
-    by_stem,
-    list_files,
-    name_key,
-    split_folders,
-    stem,
-    subfolder,
-    subfolders,
-)
-from detector.data.formats.text import check_label_size, read_ids, to_numbers
+from detector.data.folders import UNSPLIT, list_files, name_key, split_folders, stem, subfolder, subfolders
+from detector.data.formats.lists import Part
+from detector.data.formats.text import check_label_size, to_numbers
 from detector.data.images import SUFFIXES
 from detector.data.index import Box, Layout, Record, build_split
 from detector.files import BadFile, read_bytes
-from detector.records import Kind, Problem, Split
+from detector.records import Kind, Split
 from detector.registry import register
-
-Part = tuple[Path, Path, str | None]  # the XML folder, the image folder, and a list of ids unless all are meant
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _NOT_DIFFICULT = {"", "0", "0.0", "false", "no", "none", "unspecified"}
@@ -37,73 +26,52 @@ _DIFFICULT = {"1", "1.0", "true", "yes"}
 def read_voc(path: Path) -> Layout | None:
     devkit = subfolder(path, "vocdevkit") or path
     years = [folder for folder in subfolders(devkit) if re.match(r"VOC_?\d{4}", folder.name, re.IGNORECASE)]
-    parts: dict[str, list[Part]] = defaultdict(list)
+    found: dict[str, list[tuple[Part, str]]] = defaultdict(list)
     for root in years or [devkit]:
-        if folders := _find_folders(root):
-            for name, listing in _find_lists(root).items():
-                parts[name].append((*folders, listing))
-    if not parts:
-        parts = {
-            name: [(*pair, None)] for name, folder in split_folders(path).items() if (pair := _find_folders(folder))
-        }
-    if not parts:
-        return None
-    several_years = len(years) > 1 and "trainval" in parts and "test" in parts
+        for name, part, own_name in _find_parts(root):
+            found[name].append((part, own_name))
+    several_years = len(years) > 1 and "trainval" in found and "test" in found
     if several_years:  # only 2007 published its test labels
-        parts["test"] = [part for part in parts["test"] if "2007" in part[0].parent.name] or parts["test"]
-    splits = {name: partial(_load, own) for name, own in parts.items()}
-    return Layout("voc", splits, *(("trainval", "test") if several_years else ()))
+        found["test"] = [own for own in found["test"] if "2007" in own[0].labels.parent.name] or found["test"]
+    splits = {name: partial(_load, parts) for name, parts in found.items()}
+    return Layout("voc", splits, *(("trainval", "test") if several_years else ())) if splits else None
 
 
-def _find_folders(root: Path) -> tuple[Path, Path] | None:
-    images = subfolder(root, "jpegimages", "images", "pngimages")
-    for labels in (subfolder(root, "annotations"), subfolder(root, "labels"), images, root):
-        if (
-            labels
-            and list_files(labels, {".xml"})
-            and (labels != root or list_files(root, SUFFIXES) or not subfolders(root))
-        ):
-            return labels, images or root
-    return None
+def _find_parts(root: Path) -> list[tuple[str, Part, str]]:
+    """Each split's name, with a part and that part's own name for it."""
+    images = subfolder(root, "jpegimages", "images", "pngimages") or root
+    for labels in filter(None, (subfolder(root, "annotations"), subfolder(root, "labels"), images)):
+        if list_files(labels, {".xml"}) and (labels != root or list_files(root, SUFFIXES) or not subfolders(root)):
+            part = Part(labels, images, ".xml", subfolder(root, "imagesets"))
+            return [(name, part, name) for name in part.names]
+        found = []
+        for name, folder in split_folders(labels).items():
+            if labels == root:  # each split is laid out like a dataset of its own
+                found += [(name, part, own) for _, part, own in _find_parts(folder)[:1]]
+            elif list_files(folder, {".xml"}):
+                found.append((name, Part(folder, split_folders(images).get(name, images), ".xml"), UNSPLIT))
+        if found:
+            return found
+    return []
 
 
-def _find_lists(root: Path) -> dict[str, str | None]:
-    sets = subfolder(root, "imagesets")
-    lists = by_stem(subfolder(sets, "main") or sets, {".txt"}) if sets else {}
-    per_class = re.compile(r".+_(train|val|trainval|test)")
-    found: dict[str, str | None] = {
-        SPLIT_NAMES.get(name.lower(), name): file for name, file in lists.items() if not per_class.fullmatch(name)
-    }
-    return found or {UNSPLIT: None}
-
-
-def _load(parts: list[Part]) -> Split:
-    records, problems = [], []
-    for label_folder, image_folder, listing in parts:
-        labels, images = by_stem(label_folder, {".xml"}), by_stem(image_folder, SUFFIXES)
-        for id in read_ids(listing) if listing else labels:
-            image = images.get(id) or os.path.join(image_folder, f"{id}.jpg")
-            records.append(Record(image, id, labels.get(id) or os.path.join(label_folder, f"{id}.xml")))
-        if not listing:
-            problems += [Problem("warning", _UNLABELLED, file) for id, file in images.items() if id not in labels]
+def _load(parts: list[tuple[Part, str]]) -> Split:
+    found = [part.records(name) for part, name in parts]
+    records, unused = [record for own, _ in found for record in own], [problem for _, own in found for problem in own]
 
     def build() -> Split:
-        parsed = [_parse(record) for record in records]
-        used = {record.image for record in parsed}
-        return build_split(parsed, problems=[problem for problem in problems if problem.file not in used])
+        used = {_parse(record).image for record in records}  # <filename> may have claimed an unused image
+        return build_split(records, problems=[problem for problem in unused if problem.file not in used])
 
-    folders = [str(part[1]) for part in parts]
-    return cached(f"voc {parts}", [*folders, *(record.label_file for record in records)], build)
-
-
-_UNLABELLED = "image with no XML file, left out"
+    identity = f"voc {[(part.labels, name) for part, name in parts]}"
+    return cached(identity, [record.label_file for record in records], build, (unused, [own.image for own in records]))
 
 
 def _parse(record: Record) -> Record:
     file = record.label_file
     with record.catching():
         check_label_size(file)
-        data = read_bytes(file)
+        data = read_bytes(file) if file else b""
         if not data.strip():
             return record
         if b"<!ENTITY" in data.replace(b"\0", b""):  # in UTF-16 too
@@ -129,7 +97,7 @@ def _follow_filename(record: Record, root: ElementTree.Element) -> None:
     named = name_key((root.findtext("filename") or "").strip().replace("\\", "/").rpartition("/")[2])
     if named and not record.image.endswith(named):
         candidate = os.path.join(os.path.dirname(record.image), named)
-        if os.path.isfile(candidate) and (stem(named) == record.id or not os.path.exists(record.image)):
+        if os.path.isfile(candidate) and (stem(named) == stem(record.label_file) or not os.path.exists(record.image)):
             record.image = candidate
 
 

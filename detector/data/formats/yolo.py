@@ -1,8 +1,8 @@
 """YOLO text labels, with or without a `data.yaml`: `images/train`, `train/images`, or list files."""
 
 import os
-import zlib
 from collections import Counter
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from detector.data.folders import (
 from detector.data.formats.text import check_label_size, read_rows, to_numbers
 from detector.data.images import SUFFIXES
 from detector.data.index import Box, Layout, Record, build_split, numbered
+from detector.errors import abridge
 from detector.files import BadFile, read_lines, read_yaml
 from detector.records import Problem, Split
 from detector.registry import register
@@ -72,6 +73,8 @@ def _find_splits(root: Path) -> dict[str, list[str]]:
 
 def _from_yaml(file: Path) -> Layout:
     content = read_yaml(file, as_text=True)
+    if not content:
+        raise BadFile(file, "is empty")
     splits = {}
     for key, value in content.items():
         if key in SPLIT_NAMES and value not in ("", "null", "~", "None", []):
@@ -89,7 +92,7 @@ def _yaml_names(file: Path, content: dict[str, Any]) -> list[str] | None:
         raise BadFile(file, f"`nc` must be a whole number up to {MAX_CLASSES:,}; got '{count}'")
     if isinstance(names, dict):
         if set(names) != set(map(str, range(len(names)))):
-            raise BadFile(file, f"the keys of `names` must run from 0 to {len(names) - 1}")
+            raise BadFile(file, f"the keys of `names` must count from 0 with no gap; got {abridge(names)}")
         names = [names[str(index)] for index in range(len(names))]
     if not names:
         return read_names(file.parent) or (list(map(str, range(int(count)))) if count else None)
@@ -103,7 +106,7 @@ def _yaml_names(file: Path, content: dict[str, Any]) -> list[str] | None:
 def _distinct(names: list[str]) -> list[str]:
     names = [name_key(name.strip()) for name in names]
     uses = Counter(names)
-    return [name if uses[name] == 1 and name else f"{name} ({id})" for id, name in enumerate(names)]
+    return [name if uses[name] == 1 and name else f"{name} ({id})".strip() for id, name in enumerate(names)]
 
 
 def _layout(
@@ -123,6 +126,9 @@ def _load(source: Path, root: Path, entries: list[str], names: list[str] | None,
         Record(image, id, labels_for(os.path.dirname(image)).get(id, ""), relative=True)
         for image, id in zip(images, map(stem, images), strict=True)
     ]
+    names = names or read_names(
+        *map(_label_folder, dict.fromkeys(map(os.path.dirname, images)))
+    )  # as labelImg saves it
     used = {record.label_file for record in records}
     every_label = [file for folder in whole_folders for file in list_files(_label_folder(str(folder)), {".txt"}, True)]
     unused = [file for file in every_label if file not in used and stem(file).lower().split(".")[0] not in _NOT_LABELS]
@@ -130,9 +136,10 @@ def _load(source: Path, root: Path, entries: list[str], names: list[str] | None,
     def build() -> Split:
         problems = [Problem("warning", "label file with no image, left out", file) for file in unused]
         parsed = (_parse(record, names, keypoints) for record in records)
-        return build_split(parsed, numbered(names) if names else None, problems)
+        split = build_split(parsed, numbered(names) if names else None, problems)
+        return split if names else replace(split, classes={name: int(name) for name in split.classes})
 
-    settings = names, keypoints, unused, zlib.crc32(os.fsencode("\n".join(images)))
+    settings = names, keypoints, unused, images
     return cached(f"yolo {source} {entries}", [record.label_file for record in records], build, settings)
 
 
