@@ -43,7 +43,8 @@ class _Race:
         bench, files = self.bench, self.bench.work / "files.txt"
         place = {"data": str(bench.yolo_copy(self.name)), "project": str(bench.work / "peer")}
         seconds, weights = bench.apart(peer_training, **place, epochs=epochs, settings=settings)
-        shutil.copyfile(weights, bench.work / f"peer-{self.name}.pt")
+        bench.out.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(weights, bench.out / f"peer-{self.name}.pt")
         files.write_text("\n".join(self.val.images.file))
         self._note(
             label, f"{epochs} epochs", seconds, bench.apart(peer_detections, weights=weights, files=str(files))[1]
@@ -91,7 +92,7 @@ def bccd(bench: Bench) -> list[Row]:
     tuned = race.peer("peer, tuned", 50, TUNED)
     for seed in range(3):
         race.ours("--minutes", _minutes(tuned / 4), "--seed", seed)
-    race.ours("--minutes", _minutes(race.peer("peer, tuned", 8, TUNED) / 2))
+    race.ours("--minutes", _minutes(race.peer("peer, tuned", 8, TUNED)))
     return race.finish()
 
 

@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import io
 import json
-import resource
 import time
 from pathlib import Path
 
@@ -89,12 +88,8 @@ def theirs(folder: str, library: str) -> dict[str, float]:
 
 def _measured(began: float, loaded: float, ap: float) -> dict[str, float]:
     now = time.perf_counter()
-    return {
-        "all": now - began,
-        "scoring": now - loaded,
-        "ap": ap,
-        "MB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
-    }
+    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])  # getrusage counts the parent too
+    return {"all": now - began, "scoring": now - loaded, "ap": ap, "MB": peak / 1024}
 
 
 def coco(bench: Bench) -> list[Row]:
@@ -128,13 +123,10 @@ def peer_validation(weights: str, data: str, project: str, imgsz: int) -> None:
 
 
 def validation(bench: Bench) -> list[Row]:
-    """Both sides validate one model, which the peer trains for an epoch, with several classes a point."""
-    from benchmarks.accuracy import TUNED, peer_training
-
-    data, project = str(bench.yolo_copy("voc")), str(bench.work / "peer")
-    weights = bench.work / "peer-voc.pt"  # the voc benchmark leaves a better one
+    """Both sides validate the model that the peer trained in the voc benchmark, with several classes a point."""
+    data, project, weights = str(bench.yolo_copy("voc")), str(bench.work / "peer"), bench.out / "peer-voc.pt"
     if not weights.exists():
-        weights = Path(bench.apart(peer_training, data=data, project=project, epochs=1, settings=TUNED)[1])
+        importlib.import_module("benchmarks.accuracy").voc(bench)
     rows = []
     for imgsz in (320, 640):
         peer = bench.apart(peer_validation, weights=str(weights), data=data, project=project, imgsz=imgsz)[0]

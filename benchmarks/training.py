@@ -143,7 +143,7 @@ def our_steps(data: str, variants: list[list[str]], imgsz: int) -> list[float]:
     parts = [our_parts(data, own[:1], [*own[1:], "train.batch=8", f"train.imgsz={imgsz}"]) for own in variants]
     times = [
         [median_ms(partial(step, batches[Request(0, index, imgsz, True)], 0.1), 1, 0) for batches, step in parts]
-        for index in range(9)
+        for index in range(8)
     ]
     return np.median(times[2:], 0).tolist()
 

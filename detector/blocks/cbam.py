@@ -1,4 +1,5 @@
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from detector.registry import register
@@ -17,10 +18,13 @@ class CBAM(nn.Module):
             raise ValueError("reduction must be at least 1, and kernel odd")
         hidden = max(channels // reduction, 1)
         self.mlp = nn.Sequential(
-            nn.Conv2d(channels, hidden, 1, bias=False), nn.ReLU(), nn.Conv2d(hidden, channels, 1, bias=False)
+            nn.Linear(channels, hidden, bias=False), nn.ReLU(), nn.Linear(hidden, channels, bias=False)
         )
         self.spatial = nn.Conv2d(2, 1, kernel, padding=kernel // 2, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x * torch.sigmoid(self.mlp(x.mean((2, 3), keepdim=True)) + self.mlp(x.amax((2, 3), keepdim=True)))
-        return x * torch.sigmoid(self.spatial(torch.cat([x.mean(1, keepdim=True), x.amax(1, keepdim=True)], 1)))
+        strongest = F.adaptive_max_pool2d(x, 1).flatten(1) if self.training else x.amax((2, 3))  # faster; exportable
+        x = x.permute(0, 2, 3, 1)  # channels last, as they lie in memory
+        x = x * torch.sigmoid(self.mlp(x.mean((1, 2))) + self.mlp(strongest))[:, None, None]
+        summary = torch.stack([x.mean(3), x.max(3).values], 1)
+        return (x * torch.sigmoid(self.spatial(summary))[:, 0, :, :, None]).permute(0, 3, 1, 2)

@@ -15,11 +15,16 @@ class LAWDS(nn.Module):
 
     def __init__(self, in_channels: int, group_width: int = 16) -> None:
         super().__init__()
+        self.channels = in_channels
         groups = max(n for n in range(1, max(in_channels // group_width, 1) + 1) if in_channels % n == 0)
         self.values = Conv(in_channels, 4 * in_channels, 3, stride=2, groups=groups)
         self.weights = Conv(in_channels, in_channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        logits = self.weights(F.avg_pool2d(x, 3, stride=1, padding=1))
-        weights = F.pixel_unshuffle(logits, 2).unflatten(1, (-1, 4)).softmax(2)  # (B, C, 4, H/2, W/2)
-        return (self.values(x).unflatten(1, (-1, 4)) * weights).sum(2)
+        # A 3×3 average pool. As a depthwise convolution it is several times faster.
+        pooled = F.conv2d(x, x.new_full((self.channels, 1, 3, 3), 1 / 9), padding=1, groups=self.channels)
+        # With channels last, as they lie in memory, both become (B, H/2, W/2, 4, C).
+        windows = self.weights(pooled).permute(0, 2, 3, 1).unflatten(1, (-1, 2)).unflatten(3, (-1, 2))
+        weights = windows.transpose(2, 3).flatten(3, 4).softmax(3)
+        values = self.values(x).permute(0, 2, 3, 1).unflatten(3, (-1, 4)).transpose(3, 4).contiguous()
+        return (values * weights).sum(3).permute(0, 3, 1, 2)

@@ -152,7 +152,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
                 command.add_argument(flag, **_FLAGS.get(flag, {}) | options)
 
         define(add, command)
-        add("--plugin")
+        add("--plugin", dest="plugins")
     arguments, rest = parser.parse_known_args(argv)
     takes_overrides = arguments.command in _TAKE_OVERRIDES
     if unknown := [word for word in rest if word.startswith("-") or "=" not in word or not takes_overrides]:

@@ -15,6 +15,11 @@ def _given(arguments: Namespace, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name, None)) not in (None, [])}
 
 
+def _options(arguments: Namespace, *handled: str) -> dict[str, Any]:
+    """The flags that were given, but for `handled`. The engine's arguments are named after them."""
+    return _given(arguments, *vars(arguments).keys() - {"command", "started", "overrides", "json", *handled})
+
+
 def _overrides(arguments: Namespace) -> list[str]:
     flags = _given(arguments, "epochs", "batch", "imgsz", "workers")
     return [*(f"train.{name}={value}" for name, value in flags.items()), *arguments.overrides]
@@ -37,7 +42,7 @@ _OUR_JSON = (b'{"protocol"', b'{"parameters"', b'{"layout"', b'[{"image"', b"[]"
 
 
 def train(arguments: Namespace) -> None:
-    common = {"plugins": arguments.plugin, "started": arguments.started}
+    common = {"plugins": arguments.plugins, "started": arguments.started}
     fixed = _given(arguments, "config", "out", "epochs", "minutes", "batch", "imgsz", "seed", "weights", "overrides")
     if arguments.resume and fixed:
         raise UserError(f"A resumed run keeps its own settings; leave out: {', '.join(fixed)}.")
@@ -46,7 +51,10 @@ def train(arguments: Namespace) -> None:
     from detector.engine import train as engine
 
     options = _given(arguments, "data", "device", "workers") | fixed | common
-    engine.resume(arguments.resume, **options) if arguments.resume else engine.train(**options)
+    if arguments.resume:
+        engine.resume(arguments.resume, **options)
+    else:
+        engine.train(**options)
 
 
 def evaluate(arguments: Namespace) -> None:
@@ -54,21 +62,7 @@ def evaluate(arguments: Namespace) -> None:
     from detector.report.evaluation import describe
 
     _check_json(arguments)
-    names = (
-        "weights",
-        "detections",
-        "split",
-        "protocol",
-        "max_det",
-        "out",
-        "save",
-        "robustness",
-        "multi_label",
-        "imgsz",
-        "tile",
-        "device",
-    )
-    figures = evaluate(arguments.data, plugins=arguments.plugin, **_given(arguments, *names))
+    figures = evaluate(**_options(arguments))
     print(describe(figures))
     if arguments.json:
         write_json(arguments.json, figures)
@@ -77,8 +71,7 @@ def evaluate(arguments: Namespace) -> None:
 def export(arguments: Namespace) -> None:
     from detector.engine.export import export
 
-    names = ("weights", "out", "format", "imgsz", "fixed", "nms", "conf", "half", "int8", "data")
-    export(plugins=arguments.plugin, **_given(arguments, *names))
+    export(**_options(arguments))
 
 
 def predict(arguments: Namespace) -> None:
@@ -89,8 +82,7 @@ def predict(arguments: Namespace) -> None:
     from detector.engine.predict import predict
     from detector.engine.predictor import load
 
-    names = ("weights", "conf", "iou", "max_det", "imgsz", "tile", "device", "precision", "cuda_graph")
-    predict(load(plugins=arguments.plugin, **_given(arguments, *names)), sources, arguments.json, arguments.out)
+    predict(load(**_options(arguments, "source", "out")), sources, arguments.json, arguments.out)
 
 
 def summary(arguments: Namespace) -> None:
@@ -101,17 +93,11 @@ def summary(arguments: Namespace) -> None:
     from detector.model import Detector
     from detector.model.cost import stage_costs
 
-    load_plugins(arguments.plugin)
+    load_plugins(arguments.plugins)
     imgsz = config.train.imgsz
     costs = stage_costs(Detector(config.model, arguments.classes, initialise=False), imgsz, imgsz)
-    print(
-        to_text(
-            [
-                {"stage": name, "parameters": own.parameters, f"GFLOPs at {imgsz}": own.gflops}
-                for name, own in costs.items()
-            ]
-        )
-    )
+    title = f"GFLOPs at {imgsz}"
+    print(to_text([{"stage": name, "parameters": own.parameters, title: own.gflops} for name, own in costs.items()]))
     if arguments.json:
         total, stages = costs.pop("total"), {name: cost._asdict() for name, cost in costs.items()}
         write_json(arguments.json, total._asdict() | {"imgsz": imgsz, "stages": stages})
@@ -123,7 +109,7 @@ def check_data(arguments: Namespace) -> None:
     from detector.engine.check_data import check_data, describe
 
     _check_json(arguments)
-    load_plugins(arguments.plugin)
+    load_plugins(arguments.plugins)
     report = check_data(Dataset(arguments.data), load_config(arguments.config, _overrides(arguments)), arguments.out)
     print(describe(report))
     if arguments.json:
@@ -136,7 +122,7 @@ def split(arguments: Namespace) -> None:
     from detector.data.dataset import Dataset
     from detector.engine.split import split_dataset
 
-    load_plugins(arguments.plugin)
+    load_plugins(arguments.plugins)
     sizes = split_dataset(Dataset(arguments.data), arguments.ratios, arguments.out, arguments.seed)
     print(to_text([{"split": name, "images": size} for name, size in sizes.items()]))
     print(f"Train on these lists with --data {arguments.out}")
@@ -146,4 +132,4 @@ def ablate(arguments: Namespace) -> None:
     from detector.engine.ablate import ablate
 
     options = _given(arguments, "study", "data", "out", "seeds", "device")
-    ablate(recipes=arguments.config, overrides=_overrides(arguments), plugins=arguments.plugin, **options)
+    ablate(recipes=arguments.config, overrides=_overrides(arguments), plugins=arguments.plugins, **options)

@@ -18,6 +18,7 @@ from detector.files import BadFile, read_bytes
 from detector.graphs import Graphed
 from detector.hardware import autocast, choose_device, choose_precision
 from detector.model import Detector, to_input
+from detector.model.packed import pack_convolutions
 from detector.model.sparse import Candidates, candidates
 
 TENSORRT_MAX_BATCH = 16
@@ -54,6 +55,8 @@ class TorchRuntime(Runtime):
         self.unfused, self.info, self.device = model, info, device
         self.model = copy.deepcopy(model).fuse().channels_last(device)
         self.precision = choose_precision(precision, device)
+        if device.type == "cpu":
+            pack_convolutions(self.model, self.precision)
         if cuda_graph and device.type != "cuda":
             raise UserError("cuda_graph needs a GPU.")
         self._graphed = Graphed(lambda images: decode(self.model(to_input(images)))) if cuda_graph else None

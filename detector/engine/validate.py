@@ -16,6 +16,7 @@ from detector.engine.predictor import batches_by_shape, to_detections
 from detector.loss import Criterion
 from detector.metrics.coco import score_coco
 from detector.model import Detector, to_input
+from detector.model.packed import pack_convolutions
 from detector.model.postprocess import SCORING, Found, select
 from detector.records import Kind, Split
 from detector.schema import Config
@@ -41,6 +42,8 @@ class Validator:
     def __call__(self, averaged: Detector) -> dict[str, float]:
         """Runs in float32, so that the figures are those that `evaluate` gives."""
         model = copy.deepcopy(averaged).fuse().channels_last(self.device)
+        if self.device.type == "cpu":
+            pack_convolutions(model)
         found: dict[int, Found] = {}
         losses = torch.zeros(len(self.criterion.names), device=self.device)
         for batch in batches_by_shape(self.frames, self.device):

@@ -61,11 +61,13 @@ def overlapping_pairs(
 
     Overlap is IoU. For a true box marked in `region`, it is the share of the detection's own area inside it.
     """
-    stride = max(truth.classes.max(initial=0), detections.classes.max(initial=0)) + 1 if same_class else 1
-    truth_group, group = (own.image * stride + own.classes * same_class for own in (truth, detections))
+    images = max(truth.image.max(initial=0), detections.image.max(initial=0)) + 1
+    truth_group, group = (own.image + own.classes * images * same_class for own in (truth, detections))
     order = stable_order(truth_group)
-    first = np.searchsorted(truth_group[order], group)
-    counts = np.searchsorted(truth_group[order], group, "right") - first
+    starts = run_starts(truth_group[order])
+    groups, sizes = np.append(truth_group[order][starts], -1), np.diff(starts, append=[len(order)] * 2)
+    place = np.searchsorted(groups[:-1], group)
+    first, counts = np.append(starts, 0)[place], sizes[place] * (groups[place] == group)
     found = [Pairs(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))]
     cuts = run_starts(counts.cumsum() // _PAIRS_AT_ONCE).tolist()
     for start, stop in zip(cuts, [*cuts[1:], len(group)], strict=False):

@@ -27,10 +27,11 @@ def test_lawds_is_shift_equivariant():
 @torch.no_grad()
 def test_cbam():
     block, x = CBAM(32), torch.randn(32, 5, 6)
-    w0, w1 = block.mlp[0].weight[..., 0, 0], block.mlp[2].weight[..., 0, 0]
+    w0, w1 = block.mlp[0].weight, block.mlp[2].weight
     refined = x * torch.sigmoid(sum(w1 @ F.relu(w0 @ own) for own in (x.mean((1, 2)), x.amax((1, 2)))))[:, None, None]
     gate = F.conv2d(torch.stack([refined.mean(0), refined.amax(0)]), block.spatial.weight, padding=3).sigmoid()
-    torch.testing.assert_close(block(x[None])[0], refined * gate)
+    for training in (True, False):
+        torch.testing.assert_close(block.train(training)(x[None])[0], refined * gate)
 
 
 @torch.no_grad()

@@ -222,8 +222,8 @@ def test_one_image_with_5000_boxes_trains_within_2_gb(tmp_path):
     corners = rng.uniform(0, 540, (5000, 2))
     boxes = [("a", *box) for box in np.c_[corners, corners + rng.uniform(4, 100, (5000, 2))].tolist()]
     data = write_layout(tmp_path / "data", "voc", ["a"], [boxes] * 2, (640, 640))
-    script = f"import detector; detector.train({str(data)!r}, {str(tmp_path / 'run')!r}, 'yolov8n-p2', epochs=2, device='cpu', "
-    script += "overrides=['schedule.sizes=[1]']); print(open('/proc/self/status').read())"
+    script = f"import detector; detector.train({str(data)!r}, {str(tmp_path / 'run')!r}, 'yolov8n-p2', epochs=2, "
+    script += "device='cpu', overrides=['schedule.sizes=[1]']); print(open('/proc/self/status').read())"
     status = subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT, capture_output=True, text=True).stdout
     assert int(status.split("VmHWM:")[1].split()[0]) < 2 * 2**20
 
