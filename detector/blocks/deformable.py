@@ -30,7 +30,7 @@ def deform_conv2d(x: Tensor, offsets: Tensor, masks: Tensor, weight: Tensor, bia
 
 
 class DeformableConv(Conv):
-    """A modulated deformable convolution, then batch norm and SiLU (Enhanced YOLOv8n)."""
+    """A modulated deformable convolution, then batch norm and SiLU (Enhanced YOLOv8n, equation 3)."""
 
     def __init__(self, in_channels: int, out_channels: int, kernel: int = 3) -> None:
         super().__init__(in_channels, out_channels, kernel, bias=True)

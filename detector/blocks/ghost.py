@@ -7,7 +7,10 @@ from detector.registry import register
 
 @register("down", "ghost_conv")
 class GhostConv(nn.Module):
-    """Half the channels from a full convolution, and half from a cheap depthwise one of those."""
+    """Half the channels from a full convolution, and half from a cheap depthwise one of those.
+
+    Enhanced YOLOv8n, equations 8 and 9, with s = 2.
+    """
 
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()

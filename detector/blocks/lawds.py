@@ -7,7 +7,7 @@ from detector.registry import register
 
 @register("down", "lawds")
 class LAWDS(nn.Module):
-    """Light adaptive-weight downsampling (LSOD-YOLOv8). It keeps its input's width.
+    """Light adaptive-weight downsampling (LSOD-YOLOv8, section 2.2.1). It keeps its input's width.
 
     Each output is a weighted sum of four candidate values. The weights are a softmax over the output cell's
     own 2×2 input window.

@@ -78,7 +78,7 @@ def predict(arguments: Namespace) -> None:
     from detector.engine.sources import find_sources
 
     _check_json(arguments)
-    sources = find_sources(arguments.source, arguments.out and Path(os.path.abspath(arguments.out)))
+    sources = find_sources(arguments.source, arguments.out)
     from detector.engine.predict import predict
     from detector.engine.predictor import load
 

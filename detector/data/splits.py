@@ -67,11 +67,8 @@ def training_data(dataset: Dataset, config: DataConfig, seed: int) -> TrainingDa
         _refuse_shared_images(train, val, f"'{train_name}' and '{val_name}'")
     cleaned = clean(train)
     for name, split in ((train_name, train), (val_name, val)):
-        _refuse_meaningless(
-            split,
-            cleaned if split is train else val,
-            f"{dataset.path}, read as {dataset.layout.name}: the split '{name}'",
-        )
+        subject = f"{dataset.path}, read as {dataset.layout.name}: the split '{name}'"
+        _refuse_meaningless(split, cleaned if split is train else val, subject)
     skipped = [error._replace(kind=f"{error.kind}, left out") for error in errors]
     warnings = [problem for problem in (*cleaned.problems, *val.problems) if problem.severity == "warning"]
     keys = image_keys(train), image_keys(val)

@@ -30,6 +30,10 @@ from detector.report.study import write_study
 
 log = logging.getLogger("detector")
 
+# Runs the command line of this very package, whether it is installed or a checkout.
+_MAIN = "import sys; sys.path[0] = sys.argv[1]; from detector.cli import main; sys.exit(main(sys.argv[2:]))"
+_DETECTOR = [sys.executable, "-c", _MAIN, str(Path(__file__).resolve().parents[2])]
+
 
 @dataclass
 class _Run:
@@ -133,39 +137,17 @@ class _Launcher:
             fresh = ["--config", run.folder / "plan.yaml", "--data", run.data, "--out", folder]
             start = ["--resume", folder] if (folder / "last.pt").exists() else fresh
             # Not best.pt, which was chosen on the very images that are scored.
-            score = [
-                *self.split,
-                "--weights",
-                folder / "last.pt",
-                "--data",
-                run.data,
-                "--protocol",
-                self.protocol,
-                "--json",
-                run.scores,
-            ]
-            return self._command(run, device, "train", *start) and self._command(run, device, "evaluate", *score)
+            score = ["--weights", folder / "last.pt", "--data", run.data, "--protocol", self.protocol, *self.split]
+            trained = self._command(run, device, "train", *start)
+            return trained and self._command(run, device, "evaluate", *score, "--json", run.scores)
         finally:
             self.idle.put(device)
 
     def _command(self, run: _Run, device: str, *words: object) -> bool:
         if self.closed:
             return False
-        # The child imports this very package, whether it is installed or a checkout.
-        command = [
-            sys.executable,
-            "-c",
-            _CHILD,
-            str(_PACKAGE_PARENT),
-            *map(str, words),
-            "--device",
-            device,
-            *self.plugins,
-        ]
-        with (
-            open(run.folder / "log.txt", "ab") as output,
-            subprocess.Popen(command, stdout=output, stderr=output) as child,
-        ):
+        command = [*_DETECTOR, *map(str, words), "--device", device, *self.plugins]
+        with open(run.folder / "log.txt", "ab") as file, subprocess.Popen(command, stdout=file, stderr=file) as child:
             self.running.add(child)
             child.wait()
             self.running.discard(child)
@@ -176,10 +158,6 @@ class _Launcher:
         for child in list(self.running):
             child.terminate()
         self.pool.shutdown(cancel_futures=True)
-
-
-_PACKAGE_PARENT = Path(__file__).resolve().parents[2]
-_CHILD = "import sys; sys.path[0] = sys.argv[1]; from detector.cli import main; sys.exit(main(sys.argv[2:]))"
 
 
 def _latency(run: _Run, device: str) -> float:

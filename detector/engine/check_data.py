@@ -58,40 +58,30 @@ def check_data(dataset: Dataset, config: Config, out: Path | None = None) -> dic
         "classes": list(classes),
         "splits": {name: _counts(split) for name, split in splits.items()},
         "imgsz": config.train.imgsz,
-        "too_small": {
-            level: float(np.mean(sides < stride)) if len(sides) else None for level, stride in STRIDES.items()
-        },
+        "too_small": {level: float(np.mean(sides < stride)) for level, stride in STRIDES.items() if len(sides)},
         "problems": [problem._asdict() for problem in problems],
         "refusal": refusal,
     }
 
 
 def describe(report: dict[str, Any]) -> str:
-    splits, problems = report["splits"], [Problem(**problem) for problem in report["problems"]]
-    table = [
-        {report["layout"]: key} | {name: own[key] for name, own in splits.items()}
-        for key in ("images", "backgrounds", "boxes", "ignored")
-    ]
-    table += [
-        {report["layout"]: f"  {key}"} | {name: own["per_class"][key] for name, own in splits.items()}
-        for key in report["classes"]
-    ]
-    lines = [to_text(table), ""]
-    shares = [
-        f"{level.upper()} ({STRIDES[level]} px) {share:.1%}"
-        for level, share in report["too_small"].items()
-        if share is not None
-    ]
-    lines += [f"Boxes narrower than a stride at imgsz {report['imgsz']}: {', '.join(shares)}."] * bool(shares)
+    def row(title: str, counts: Iterable[int]) -> dict[str, Any]:
+        return {report["layout"]: title} | dict(zip(report["splits"], counts, strict=True))
+
+    splits, problems = report["splits"].values(), [Problem(**problem) for problem in report["problems"]]
+    table = [row(key, (own[key] for own in splits)) for key in ("images", "backgrounds", "boxes", "ignored")]
+    table += [row(f"  {name}", (own["per_class"][name] for own in splits)) for name in report["classes"]]
+    paragraphs = [to_text(table)]
+    if shares := [f"{key.upper()} ({STRIDES[key]} px) {share:.1%}" for key, share in report["too_small"].items()]:
+        paragraphs.append(f"Boxes narrower than a stride at imgsz {report['imgsz']}: {', '.join(shares)}.")
     for kind in dict.fromkeys(problem.kind for problem in problems):
         own = [problem for problem in problems if problem.kind == kind]
-        lines += [
-            "",
-            f"{own[0].severity}: {len(own):,} × {kind}",
-            *(f"  {problem}" for problem in own[:_SHOWN_PER_KIND]),
-        ]
-        lines += ["  ... --json or --out lists them all"] * (len(own) > _SHOWN_PER_KIND)
-    return "\n".join(lines + ["", "Training can go ahead."] * (not report["refusal"]))
+        more = " (--json or --out lists them all)" if len(own) > _SHOWN_PER_KIND else ""
+        heading = f"{own[0].severity}: {len(own):,} × {kind}{more}"
+        paragraphs.append("\n  ".join([heading, *map(str, own[:_SHOWN_PER_KIND])]))
+    if not report["refusal"]:
+        paragraphs.append("Training can go ahead.")
+    return "\n\n".join(paragraphs)
 
 
 def _counts(split: Split) -> dict[str, Any]:
@@ -119,11 +109,8 @@ def _decode_all(splits: dict[str, Split], unusable: set[str]) -> tuple[list[Prob
     for index, first in enumerate(group_copies(files, signed).tolist()):
         file, original = files[index], files[first]
         if home[file] != home[original]:
-            kind = (
-                "duplicate"
-                if np.array_equal(signed[index], signed[first]) and signed[index].any()
-                else "near-duplicate"
-            )
+            same = signed[index].any() and np.array_equal(signed[index], signed[first])
+            kind = "duplicate" if same else "near-duplicate"
             detail = f"in '{home[file]}', it resembles {original} in '{home[original]}'"
             copies.append(Problem("warning", f"{kind} image across splits", file, 0, detail, file))
     return damaged, copies

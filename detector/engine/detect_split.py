@@ -55,10 +55,12 @@ def match_classes(model: list[str], dataset: list[str]) -> tuple[np.ndarray, lis
             f"None of the model's classes ({abridge(model)}) is among the dataset's ({abridge(dataset)}). "
             "Classes are matched by name; a dataset file can `rename` them."
         )
-    extra = [name for name, index in zip(model, lookup, strict=True) if index < 0]
-    missing = [name for index, name in enumerate(dataset) if index not in lookup]
-    notes = [f"The model's classes that this split lacks are not scored: {abridge(extra)}."] * bool(extra)
-    return lookup, notes + [f"The model cannot find these classes: {abridge(missing)}."] * bool(missing)
+    notes = []
+    if extra := [name for name, index in zip(model, lookup, strict=True) if index < 0]:
+        notes.append(f"The model's classes that this split lacks are not scored: {abridge(extra)}.")
+    if missing := [name for index, name in enumerate(dataset) if index not in lookup]:
+        notes.append(f"The model cannot find these classes: {abridge(missing)}.")
+    return lookup, notes
 
 
 def latency_ms(predictor: Predictor, split: Split, images: int = 8) -> float:

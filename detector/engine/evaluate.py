@@ -1,7 +1,7 @@
 """Scoring a model or anyone's detections. With detections, torch is never imported."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +17,7 @@ from detector.data.results import read_detections, write_detections
 from detector.data.splits import image_keys, scoring_split, short_keys
 from detector.errors import UserError
 from detector.files import BadFile, PathLike
+from detector.metrics.curves import Scores
 from detector.metrics.protocols import score
 from detector.records import Detections, Kind, Split
 from detector.report.evaluation import write_report
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from detector.engine.predictor import Predictor
 
 log = logging.getLogger("detector")
+
+Facts = dict[str, Any]
 
 
 def evaluate(
@@ -40,7 +43,7 @@ def evaluate(
     robustness: bool = False,
     plugins: Iterable[PathLike] = (),
     **predictor_options: Any,
-) -> dict[str, Any]:
+) -> Facts:
     """Score `weights` or `detections`, and return the figures that `evaluate --json` writes.
 
     `out` receives the report, and the detections in each format of `save`. `predictor_options` are `imgsz`,
@@ -61,12 +64,9 @@ def evaluate(
 
         predictor = open_for_scoring(weights, max_det, **predictor_options)
     record = (predictor.runtime.info.val_split, predictor.runtime.info.held_out) if predictor else ()
-    name, chosen = scoring_split(dataset, split, *record)
-    if not len(chosen):
-        raise BadFile(dataset.path, f"the split '{name}' is empty")
-    refuse_errors(problem for problem in chosen.problems if predictor or problem.kind != BAD_IMAGE)
-    if (detections or save) and dataset.layout.name != "coco":
-        chosen = chosen.with_classes(dataset.classes())
+    name, chosen = _usable_split(dataset, split, record, needs_pixels=predictor is not None)
+    if (detections or save or not chosen.classes) and dataset.layout.name != "coco":
+        chosen = chosen.with_classes(dataset.classes())  # results files go by the whole dataset's numbering
     if out:
         refuse_writing_into(out, [chosen])
 
@@ -76,6 +76,8 @@ def evaluate(
         found, facts = read_detections(detections or "", chosen, dataset.layout.name in ("yolo", "coco")), {"notes": []}
     scores = score(chosen, found, protocol, max_det)
     facts["notes"] += [*scores.notes, *summarise(own for own in chosen.problems if own.severity == "warning")]
+    if not len(chosen.boxes.image):
+        facts["notes"].append("This split has no labels, so no figure is defined.")
     figures = scores.figures | {"split": name, "images": len(chosen)} | facts
     if out:
         for format in save:
@@ -85,9 +87,17 @@ def evaluate(
     return figures
 
 
+def _usable_split(dataset: Dataset, wanted: str | None, record: Sequence[Any], needs_pixels: bool) -> tuple[str, Split]:
+    name, split = scoring_split(dataset, wanted, *record)
+    if not len(split):
+        raise BadFile(dataset.path, f"the split '{name}' is empty")
+    refuse_errors(error for error in split.errors if needs_pixels or error.kind != BAD_IMAGE)
+    return name, split
+
+
 def _run_model(
     predictor: "Predictor", split: Split, protocol: str, max_det: int | None, robustness: bool
-) -> tuple[Detections, dict[str, Any]]:
+) -> tuple[Detections, Facts]:
     from detector.engine.detect_split import detect_split
 
     score(split, Detections.of([], [], [], []), protocol)  # if the protocol cannot run, say so before the slow part
@@ -101,22 +111,17 @@ def _run_model(
         notes.append(f"The model was trained on {seen:,} of these {len(split):,} images, so the figures flatter it.")
     if predictor.runtime.info.nms:
         notes.append("This export drops low scores itself, so its AP is lower than the checkpoint's.")
-    facts: dict[str, Any] = predictor.cost() | {
-        "ms_per_image": ms_per_image,
-        "multi_label": predictor.selection.multi_label,
-        "notes": notes,
-    }
+    facts = {"ms_per_image": ms_per_image, "multi_label": predictor.selection.multi_label, "notes": notes}
     if robustness:
-        facts["robustness"] = []
-        for sweep, (degrade, neutral, strengths) in SWEEPS.items():
-            for strength in sorted([neutral, *strengths]):
-                own = (
-                    found
-                    if strength == neutral
-                    else detect_split(predictor, split, partial(degrade, strength)).detections
-                )
-                figures = score(split, own, protocol, max_det).figures
-                facts["robustness"].append(
-                    {"sweep": sweep, "strength": strength} | {k: figures[k] for k in ("map50", "map")}
-                )
-    return found, facts
+        facts["robustness"] = list(_sweep(predictor, split, found, partial(score, protocol=protocol, max_det=max_det)))
+    return found, predictor.cost() | facts
+
+
+def _sweep(predictor: "Predictor", split: Split, plain: Detections, scorer: Callable[..., Scores]) -> Iterator[Facts]:
+    from detector.engine.detect_split import detect_split
+
+    for sweep, (degrade, neutral, strengths) in SWEEPS.items():
+        for strength in sorted([neutral, *strengths]):
+            found = plain if strength == neutral else detect_split(predictor, split, partial(degrade, strength))[0]
+            figures = scorer(split, found).figures
+            yield {"sweep": sweep, "strength": strength, "map50": figures["map50"], "map": figures["map"]}

@@ -61,15 +61,10 @@ def export(
     exporters.require_format(format)
     registry.load_plugins(plugins)
     checkpoint, dataset = load_checkpoint(weights), Dataset(data) if data else None
-    sides = np.atleast_1d(checkpoint.config.train.imgsz if imgsz is None else imgsz).tolist()
-    if len(sides) > 2:
-        raise UserError("imgsz is one side, or a height and a width.")
-    check_imgsz(*sides)
     model, selection = checkpoint.build_model(), Selection(conf) if nms else None
-    cost = stage_costs(model, sides[0], sides[-1])["total"]
-    info = replace(
-        checkpoint.info(), imgsz=[sides[-1], sides[0]], fixed=fixed, nms=nms, trained_on=[], **cost._asdict()
-    )
+    height, width = _sides(checkpoint.config.train.imgsz if imgsz is None else imgsz)
+    cost = stage_costs(model, height, width)["total"]._asdict()
+    info = replace(checkpoint.info(), imgsz=[width, height], fixed=fixed, nms=nms, trained_on=[], **cost)
     pictures = _training_pictures(dataset) if dataset else []
 
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -82,21 +77,32 @@ def export(
         else:
             exporters.write_onnx(program, info, onnx)
             _convert(onnx, info, staged, format)
-        runtime = _open(staged)
-        difference = exporters.verify(runtime, Exportable(model, selection), _test_batches(info, pictures), half)
+        batches = _test_batches(info, pictures)
+        difference = exporters.verify(_open(staged), Exportable(model, selection), batches, half)
         log.info("The export agrees with PyTorch: boxes differ by at most %.2g px.", difference)
         if int8 and dataset:
-            before = _measure("float", runtime, dataset)
-            del runtime  # it may hold the staged files open
-            inputs = (to_input(_batch([read_image(file)], info)).contiguous().numpy() for file in pictures)
-            quantise(onnx, quantised := Path(scratch, "int8.onnx"), inputs, format)
-            _convert(quantised, info, staged, format)
-            if (lost := before - _measure("INT8", _open(staged), dataset)) > MAX_INT8_LOSS:
-                raise UserError(f"INT8 loses {100 * lost:.1f} AP points with this model, so nothing was written.")
+            _to_int8(onnx, info, staged, format, dataset, pictures)
         for file in sorted(staged.parent.iterdir()):
             os.replace(file, path.with_name(file.name))
     log.info("Wrote %s", path)
     return path
+
+
+def _to_int8(onnx: Path, info: ModelInfo, staged: Path, format: str, dataset: Dataset, pictures: list[str]) -> None:
+    before = _measure("float", _open(staged), dataset)
+    inputs = (to_input(_batch([read_image(file)], info)).contiguous().numpy() for file in pictures)
+    quantise(onnx, quantised := onnx.with_stem("int8"), inputs, format)
+    _convert(quantised, info, staged, format)
+    if (lost := before - _measure("INT8", _open(staged), dataset)) > MAX_INT8_LOSS:
+        raise UserError(f"INT8 loses {100 * lost:.1f} AP points with this model, so nothing was written.")
+
+
+def _sides(imgsz: int | Sequence[int]) -> tuple[int, int]:
+    sides = np.atleast_1d(imgsz).tolist()
+    if len(sides) > 2:
+        raise UserError("imgsz is one side, or a height and a width.")
+    check_imgsz(*sides)
+    return sides[0], sides[-1]
 
 
 def _destination(out: Path, format: str) -> Path:

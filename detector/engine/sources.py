@@ -43,23 +43,17 @@ def find_sources(given: Sequence[PathLike], skip: Path | None = None) -> list[So
             found = [file for file in found if Path(file).suffix.lower() in suffixes and not os.path.isdir(file)]
             if not found:
                 raise BadFile(text, "holds no images or videos" if os.path.isdir(text) else "no such file or folder")
-            files += [
-                file
-                for file in found
-                if not (skip and skip in Path(os.path.abspath(file)).parents[: _depth(file, text)])
-            ]
+            if skip and not Path(text).resolve().is_relative_to(skip.resolve()):
+                found = [file for file in found if not Path(file).resolve().is_relative_to(skip.resolve())]
+            files += found
+    if not files and not cameras:
+        raise BadFile(skip or "", "holds all the pictures being read; choose another --out")
     files = list(dict.fromkeys(map(os.path.abspath, files)))
     uses = Counter(map(os.path.basename, files))
     repeated = [file for file in files if uses[os.path.basename(file)] > 1]
     root = os.path.commonpath(repeated) if repeated else ""
     names = (Path(f).name if uses[Path(f).name] == 1 else Path(f).relative_to(root).as_posix() for f in files)
     return [*map(Source, files, names), *cameras]
-
-
-def _depth(file: str, searched: str) -> int:
-    """How many folders lie between a searched folder or pattern and a file found there."""
-    common = os.path.commonpath([os.path.abspath(file), os.path.abspath(searched)])
-    return max(len(Path(os.path.abspath(file)).parts) - len(Path(common).parts) - 1, 0)
 
 
 class Video:

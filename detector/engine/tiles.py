@@ -34,16 +34,16 @@ def merge_views(views: Sequence[Found], windows: Sequence[Window]) -> Found:
     """Join what each window found, in its own pixels.
 
     Two boxes of one class are one object if they agree within the area that both windows see. Its box is the
-    best that a tile saw whole, or else the span of the pieces, widened by the whole view's if they still end
-    at a seam. What only a seam's sliver shows, where another tile saw all of that area, is dropped.
+    best that a tile saw whole, or else the whole view's, or else the span of the pieces. A piece is dropped if
+    another tile saw all of its area and found nothing there.
     """
     frames = np.array(windows, float)
     view = np.repeat(np.arange(len(views)), [len(own.scores) for own in views])
     found = stack(views)
     boxes = found.boxes + np.tile(frames[view, :2], 2)
     margin = _EDGE * (frames[view, 2:] - frames[view, :2]).max(1, keepdims=True)
-    cut_sides = (np.abs(boxes - frames[view]) <= margin) & (frames[view] != frames[0])
-    cut, partners = cut_sides.any(1), _partners(boxes, found.classes, view, frames)
+    cut = ((np.abs(boxes - frames[view]) <= margin) & (frames[view] != frames[0])).any(1)
+    partners = _partners(boxes, found.classes, view, frames)
     # Whole boxes from tiles lead, then the whole view's, and pieces last: a piece's score says little.
     rank = np.where(cut, 2, view == 0)
     kept, merged, scores, used = [], [], [], np.zeros(len(boxes), bool)
@@ -59,9 +59,8 @@ def merge_views(views: Sequence[Found], windows: Sequence[Window]) -> Found:
             continue
         kept.append(leader)
         merged.append(box)
-        scores.append(
-            found.scores[[own for own in members if (rank[own] > 0 and rank[leader] > 0) or not cut[own]]].max()
-        )
+        whole = [own for own in members if not cut[own]]
+        scores.append(found.scores[whole or members].max())
     result = Found(np.array(merged).reshape(-1, 4), np.array(scores, np.float32), found.classes[kept])
     return rows(result, np.argsort(-result.scores, kind="stable"))
 

@@ -72,7 +72,7 @@ def wise_iou() -> BoxLoss:
 
 @register("iou", "wimiou")
 def wimiou(ratio: float = 0.7) -> BoxLoss:
-    """exp(d) × (1 − InnerIoU + d), with MPDIoU's d (LSOD-YOLOv8)."""
+    """exp(d) × (1 − InnerIoU + d), with MPDIoU's d (LSOD-YOLOv8, equations 9 and 10)."""
     inner_loss = inner_iou(ratio)
 
     def loss(predicted: Tensor, true: Tensor, size: Size) -> Tensor:

@@ -22,9 +22,11 @@ class Transfer(NamedTuple):
             return abridge(dict.fromkeys(".".join(name.split(".")[:-1][:3]) for name in names), 12)
 
         lines = [f"Took {len(self.taken)} of the model's {len(self.taken) + len(self.fresh)} tensors."]
-        lines += [f"  Class outputs matched by name: {abridge(self.classes)}"] * bool(self.classes)
-        lines += [f"  Left as initialised ({len(self.fresh)}), in: {parts(self.fresh)}"] * bool(self.fresh)
-        lines += [f"  Not used ({len(self.unused)}), in: {parts(self.unused)}"] * bool(self.unused)
+        if self.classes:
+            lines.append(f"  Class outputs matched by name: {abridge(self.classes)}")
+        for title, names in (("Left as initialised", self.fresh), ("Not used", self.unused)):
+            if names:
+                lines.append(f"  {title} ({len(names)}), in: {parts(names)}")
         return "\n".join(lines)
 
 

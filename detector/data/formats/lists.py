@@ -34,14 +34,10 @@ class Part:
             for key, file in self.lists.items()
         }
         ids = listed.get(name, labels)
-        records = [
-            Record(
-                images.get(id) or f"{self.images / id}{'.jpg' if self.suffix == '.xml' else '.png'}",
-                id,
-                labels.get(id) or f"{self.labels / id}{self.suffix}",
-            )
-            for id in ids
-        ]
+        usual = ".jpg" if self.suffix == ".xml" else ".png"  # only to name an image that is missing
+        image_files = [images.get(id) or f"{self.images / id}{usual}" for id in ids]
+        label_files = [labels.get(id) or f"{self.labels / id}{self.suffix}" for id in ids]
+        records = list(map(Record, image_files, ids, label_files))
         if name == "test" and 2 * len(labels.keys() & ids) < len(records):  # a challenge's test labels are withheld
             for record in records:
                 record.label_file = ""
