@@ -121,3 +121,19 @@ def test_cost_follows_the_boxes_and_shapes_are_few():
     assert alone.candidates.shape == padded.candidates.shape
     batches = ([random_labels(rng, rng.integers(30)) for _ in range(16)] for _ in range(100))
     assert len({tuple(own.shape for own in pack_targets(batch, SIZE, STRIDES, True)) for batch in batches}) <= 4
+
+
+@pytest.mark.parametrize(("box", "point"), [([0, 0, 1, 1], 0), ([128, 96, 128, 96], 12 * 16 - 1)])
+def test_tiny_boxes_at_the_corners_and_their_target_score(box, point):
+    points, scores = assign(predictions_for(1), labels_of([box]))
+    assert points[scores > 0].tolist() == [point]
+    assert scores.max() == pytest.approx(assigner.TINY_OVERLAP_FLOOR)
+
+
+def test_padding_claims_no_point():
+    predictions = predictions_for(1)
+    points, scores = assign(
+        predictions._replace(box_logits=-torch.arange(16.0).expand(1, 252, 4, 16)),
+        labels_of([[21, 41, 23, 43], [0, 0, 8, 8]]),
+    )
+    assert points[1][scores[1] > 0].tolist() == [0]

@@ -86,8 +86,9 @@ def test_dont_care_excuses_every_class():
 
 
 def test_more_objects_than_the_cap_is_said():
-    boxes = [Box("a", 4 * i, 0, 4 * i + 3, 3) for i in range(150)]
-    split, found = split_of([boxes]), detections_of([(0, 0, 0.5, box[1:5]) for box in boxes])
+    boxes = [Box("b", 4 * i, 0, 4 * i + 3, 3) for i in range(150)]
+    split, found = split_of([[], boxes]), detections_of([(1, 1, 0.5, box[1:5]) for box in boxes])
     capped, whole = score(split, found), score(split, found, max_det=150)
     assert capped.figures["map"] == pytest.approx(67 / 101) and "1 images hold more than 100" in capped.notes[0]
     assert whole.figures["map"] == 1 and not whole.notes
+    assert "2 images hold" in score(split_of([boxes, boxes]), found).notes[0]

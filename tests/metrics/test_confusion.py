@@ -3,6 +3,7 @@ import pytest
 from detector.data.index import Box
 from detector.metrics.confusion import ERRORS, confusion, lost_ap
 from detector.metrics.paired import paired_difference, t_quantile
+from detector.records import Kind
 from tests.helpers import detections_of, split_of
 
 FIRST, SECOND, FAR = [0, 0, 10, 10], [20, 0, 30, 10], [50, 50, 60, 60]
@@ -39,3 +40,18 @@ def test_paired_intervals_match_printed_tables():
         (2, 4.303 / 3**0.5), abs=1e-3
     )
     assert paired_difference({0: 3}, {0: 1}) == (2, None) and paired_difference({0: 3}, {1: 1}) is None
+
+
+def test_errors_at_their_borders_and_in_the_last_class():
+    split = split_of([[Box("c", *FIRST), Box("c", *SECOND), Box("c", *FAR, kind=Kind.CROWD)]])
+    wrong_on_both_counts, half_overlap = (0, 0, 0.9, [6, 0, 16, 10]), (0, 1, 0.8, [20, 0, 30, 5])
+    losses = lost_ap(split, detections_of([wrong_on_both_counts, half_overlap, (0, 2, 0.95, FAR)]))
+    assert [losses[name].errors for name in ERRORS] == [1, 0, 0, 1, 1]
+    assert losses["class"].ap == pytest.approx(51 / 101)
+    assert lost_ap(split, detections_of([(0, 1, 0.8, FIRST)]))["class"].ap == pytest.approx(51 / 101)
+
+
+def test_a_hit_counts_once_even_in_a_crowd_or_beside_another_class():
+    split = split_of([[Box("a", *FIRST), Box("b", *FIRST), Box("a", *FIRST, kind=Kind.CROWD)]])
+    matrix = confusion(split, detections_of([(0, 0, 0.5, FIRST)]), 0.5).matrix
+    assert matrix[:2].tolist() == [[1, 0, 0, 0], [0, 0, 0, 1]]

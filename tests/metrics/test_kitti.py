@@ -5,6 +5,7 @@ import detector
 from detector.data.index import Box
 from detector.metrics.protocols import score
 from detector.records import Kind
+from detector.records import rows as rows_of
 from tests.helpers import crowded_case, detections_of, iou, split_of
 
 NAMES = ("Car", "Pedestrian", "Van", "Person_sitting")
@@ -46,8 +47,10 @@ def test_random_cases_equal_a_naive_loop(seed):
         return Box(name, *box, kind=kind, truncation=truncation, occlusion=rng.choice([0, 0, 0, 1, 2, 3]))
 
     images, rows = crowded_case(seed, make_box, classes=2, unit=10)
-    table = score(split_of(images, NAMES), detections_of(rows), "kitti").figures["kitti"]
+    figures = score(split_of(images, NAMES), detections_of(rows), "kitti").figures
+    table = figures["kitti"]
     for name in NAMES[:2]:
+        assert figures["per_class"][name]["map"] == table[name]["moderate"]["r40"]
         for level, limits in LIMITS.items():
             scores, _, wanted = naive_pass(images, rows, name, limits, None)
             assert wanted < 40  # so every hit's score is a threshold
@@ -72,3 +75,17 @@ def test_the_devkits_figures(real_data):
 def test_other_layouts_lack_its_fields():
     with pytest.raises(detector.UserError, match="truncation and occlusion"):
         score(split_of([[Box("Car", 0, 0, 50, 50)]], NAMES), detections_of([]), "kitti")
+
+
+def test_labels_with_none_of_its_classes_are_refused():
+    with pytest.raises(detector.UserError, match="scores Car"):
+        score(split_of([[Box("a", 0, 0, 50, 50, truncation=0, occlusion=0)]]), detections_of([]), "kitti")
+
+
+def test_thresholds_lie_nearest_to_each_fortieth_of_recall():
+    boxes = [Box("Car", 60 * index, 0, 60 * index + 50, 50, truncation=0, occlusion=0) for index in range(130)]
+    found = detections_of([(0, 0, -index, box[1:5]) for index, box in enumerate(boxes, 1)])
+    hits = -score(split_of([boxes], NAMES), found, "kitti").curves["Car"].score
+    assert len(hits) == 41 and np.abs(hits[1:] - np.arange(1, 41) * 130 / 40).max() <= 0.5
+    few = rows_of(found, slice(2))  # the last hit is always a threshold
+    assert score(split_of([boxes], NAMES), few, "kitti").curves["Car"].score.tolist() == [-1, -2]

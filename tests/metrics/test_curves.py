@@ -1,0 +1,18 @@
+import numpy as np
+
+from detector.metrics.curves import Curve, best_confidence
+
+
+def test_precision_recall_and_f1_by_hand():
+    curve = Curve.of(np.array([0.9, 0.8, 0.7]), np.array([True, False, True]), 5)
+    np.testing.assert_allclose(curve.at(np.array([1, 0.8, 0])), [[0, 1 / 2, 2 / 3], [0, 0.2, 0.4], [0, 2 / 7, 0.5]])
+
+
+def test_the_best_confidence_beats_every_other():
+    for rng in map(np.random.default_rng, range(20)):
+        curves = [
+            Curve.of(np.sort(rng.random(30).round(1))[::-1], rng.random(30) < np.linspace(0.9, 0, 30), n)
+            for n in (20, 30, 60)
+        ]
+        f1 = sum(curve.at(np.array([best_confidence(curves), *np.arange(11) / 10]))[2] for curve in curves)
+        assert f1[0] >= f1.max() - 1e-12
