@@ -59,6 +59,7 @@ class _Race:
         seconds = self.bench.run(
             "train.py", "--data", self.bench.data / self.name, "--out", run, "--imgsz", 320, "--device", "cpu", *flags
         )[0]
+        shutil.copytree(run, self.bench.out / "runs" / run.name, dirs_exist_ok=True)
         own = detect_split(detector.load(run / "best.pt", conf=0.001), self.val).detections
         found = zip(own.image.tolist(), own.classes.tolist(), own.score.tolist(), own.xyxy.tolist(), strict=True)
         self._note("detector", " ".join(map(str, flags)), seconds, found)
@@ -92,7 +93,6 @@ def bccd(bench: Bench) -> list[Row]:
     tuned = race.peer("peer, tuned", 50, TUNED)
     for seed in range(3):
         race.ours("--minutes", _minutes(tuned / 4), "--seed", seed)
-    race.ours("--minutes", _minutes(race.peer("peer, tuned", 8, TUNED)))
     return race.finish()
 
 

@@ -58,7 +58,9 @@ def peer(weights: str, data: str, cases: list[str], **options: Any) -> list[floa
 
 
 def peer_export(weights: str, format: str) -> str:
-    return str(peer_model(weights).export(format=format, imgsz=(480, 640), simplify=False))
+    return str(
+        peer_model(weights).export(format=format, imgsz=(480, 640), **({"simplify": False} if format == "onnx" else {}))
+    )
 
 
 def peer_exported(weights: str, data: str) -> float:
@@ -73,7 +75,10 @@ def speed(bench: Bench) -> list[Row]:
 
     data, weights, rows = str(bench.data / "bccd"), str(bench.peer_weights), []
     place = {"data": str(bench.yolo_copy("bccd")), "project": str(bench.work / "peer")}
-    with_p2 = bench.apart(peer_training, **place, epochs=5, settings=TUNED, config="yolov8n-p2")[1]
+    with_p2 = str(bench.out / "peer-p2.pt")
+    if not Path(with_p2).exists():
+        bench.out.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(bench.apart(peer_training, **place, epochs=5, settings=TUNED, config="yolov8n-p2")[1], with_p2)
     first, peer_times = ["one 640 px image"], []
     for name, file, cases, options, target in (
         ("yolov8n", weights, [*first, "a crowded image", "batch 16", "1280 px"], {}, "1.25×"),

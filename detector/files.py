@@ -3,7 +3,7 @@
 import gc
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -42,9 +42,9 @@ def read_lines(path: PathLike) -> list[tuple[int, str]]:
     return [(number, line) for number, line in lines if line and line[0] != "#"]
 
 
-def read_json(path: PathLike) -> Any:
+def read_json(path: PathLike, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
     try:
-        return json.loads(read_bytes(path))
+        return json.loads(read_bytes(path), object_hook=object_hook)
     except json.JSONDecodeError as error:
         near = error.doc[max(error.pos - 60, 0) : error.pos + 20].strip()
         cause = f"broken or truncated JSON: {error.msg}, column {error.colno}, near {near!r}"

@@ -14,7 +14,7 @@ from detector.data import formats
 from detector.data.folders import NotFound
 from detector.data.index import Layout, numbered, sorted_names
 from detector.errors import UserError, abridge, suggest
-from detector.files import BadFile, PathLike, read_lines, read_yaml
+from detector.files import BadFile, PathLike, bulk_allocation, read_lines, read_yaml
 from detector.records import ANY_CLASS, Kind, Problem, Split, stack
 from detector.registry import PIECES
 
@@ -42,7 +42,8 @@ class Dataset:
         if name not in self.names:
             raise BadFile(self.path, f"has no split '{name}'. {suggest(name, self.names)}")
         if name not in self._loaded:
-            self._loaded[name] = self.layout.splits[name]()
+            with bulk_allocation():
+                self._loaded[name] = self.layout.splits[name]()
         return self._loaded[name]
 
     def classes(self) -> dict[str, int]:

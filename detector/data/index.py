@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from detector.data.images import UPRIGHT, Header, read_header, read_image
-from detector.files import BadFile, bulk_allocation
+from detector.files import BadFile
 from detector.records import ANY_CLASS, Boxes, Images, Kind, Problem, Split, areas
 
 MAX_BOXES_PER_IMAGE = 10_000
@@ -81,11 +81,10 @@ def build_split(
     records: Iterable[Record], classes: Mapping[str, int] | None = None, problems: Iterable[Problem] = ()
 ) -> Split:
     """Join records into columns. `classes` holds the declared names and ids; without it, those that occur are used."""
-    with bulk_allocation():
-        records = list(records)
-        sizes = np.array([_measure(record) for record in records], np.int64).reshape(-1, 2)
-        boxes = [box for record in records for box in record.boxes]
-        numbers = np.fromiter(chain.from_iterable(box[1:] for box in boxes), float).reshape(-1, len(Box._fields) - 1)
+    records = list(records)
+    sizes = np.array([_measure(record) for record in records], np.int64).reshape(-1, 2)
+    boxes = [box for record in records for box in record.boxes]
+    numbers = np.fromiter(chain.from_iterable(box[1:] for box in boxes), float).reshape(-1, len(Box._fields) - 1)
     xyxy, (line, kind, box_area, area, truncation, occlusion) = numbers[:, :4], numbers[:, 4:].T.copy()
     image = np.repeat(np.arange(len(records)), [len(record.boxes) for record in records])
     relative = np.array([record.relative for record in records], bool)[:, None]

@@ -59,11 +59,9 @@ class Batches(Dataset[Any]):
         return Batch(images, self.pack(labels, (request.size, request.size)))
 
     def samples(self, request: Request) -> tuple[torch.Tensor, list[Labels]]:
-        images = torch.empty(len(self.own_slots), request.size, request.size, 3, dtype=torch.uint8)
-        labels = [
-            self._sample(*draw, request, out) for draw, out in zip(self.draws(request), images.numpy(), strict=True)
-        ]
-        return images, labels
+        images = np.empty((len(self.own_slots), request.size, request.size, 3), np.uint8)
+        labels = [self._sample(*draw, request, out) for draw, out in zip(self.draws(request), images, strict=True)]
+        return torch.from_numpy(images), labels
 
     def draws(self, request: Request) -> Iterator[tuple[Plan, np.random.Generator]]:
         """Each sample's plan, with the generator that it came from."""

@@ -3,10 +3,9 @@
 import math
 import os
 import re
+import struct
 from collections import Counter
 from collections.abc import Mapping
-from itertools import chain
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,7 @@ Row = tuple[int, int, float, float, float, float, float]  # image, class, score,
 
 _DEVKIT_PREFIX = re.compile(r"(comp\d+_(.*_)?)?det_[a-z]+_")
 _AMBIGUOUS = -1
+_pack = struct.Struct("7d").pack
 
 
 def read_detections(path: PathLike, split: Split, numbers_classes: bool = True) -> Detections:
@@ -59,46 +59,51 @@ def _find_image(lookup: Mapping[Any, int], key: Any) -> int:
 
 
 def _read_coco(path: Path, split: Split) -> Detections:
-    entries = read_json(path)
+    images = _image_lookup(split)
+    known = {key: index for key, index in images.items() if index != _AMBIGUOUS}
+    classes = {key: index for index, id in enumerate(split.classes.values()) for key in (id, str(id))}
+    packed = bytearray()
+
+    def take(entry: dict[str, Any]) -> dict[str, Any] | None:
+        """Pack each entry as it is parsed, so that millions of dicts never exist at once."""
+        try:
+            packed.extend(
+                _pack(known[entry["image_id"]], classes[entry["category_id"]], entry["score"], *entry["bbox"])
+            )
+        except (KeyError, TypeError, struct.error):
+            return entry
+        return None
+
+    entries = read_json(path, take)
     entries = entries.get("annotations") if isinstance(entries, dict) else entries
     if not isinstance(entries, list):
         raise BadFile(path, "not COCO results: expected a list of {image_id, category_id, bbox, score}")
-    images = _image_lookup(split)
-    classes = {key: index for index, id in enumerate(split.classes.values()) for key in (id, str(id))}
+    table = np.frombuffer(packed).reshape(-1, 7)
+    if len(table) != len(entries) or not np.isfinite(table).all() or (table[:, 5:] < 0).any():
+        table = np.array([_checked(path, *own, images, classes) for own in enumerate(_entries(path))]).reshape(-1, 7)
+    corner, size = table[:, 3:5], table[:, 5:]
+    found = Detections.of(table[:, 0], np.concatenate([corner, corner + size], 1), table[:, 1], table[:, 2].copy())
+    return found._replace(box_area=size[:, 0] * size[:, 1])
 
-    def column(key: str, lookup: Mapping[Any, int] | None = None) -> np.ndarray:
-        values = map(itemgetter(key), entries)
-        return (
-            np.fromiter(map(lookup.__getitem__, values), np.int64) if lookup is not None else np.fromiter(values, float)
-        )
 
+def _entries(path: Path) -> list[Any]:
+    content = read_json(path)
+    return content["annotations"] if isinstance(content, dict) else content
+
+
+def _checked(path: Path, index: int, entry: Any, images: Mapping[Any, int], classes: Mapping[Any, int]) -> list[float]:
+    """The slow way to read an entry, which takes numbers in quotes and names what is wrong."""
     try:
-        image, category, score = column("image_id", images), column("category_id", classes), column("score")
-        written = list(map(itemgetter("bbox"), entries))
-        boxes = np.fromiter(chain.from_iterable(written), float).reshape(len(entries), 4)
-        sound = set(map(len, written)) <= {4} and np.isfinite(boxes.sum() + score.sum()) and (image >= 0).all()
-        if sound and (boxes[:, 2:] >= 0).all():
-            xyxy = np.concatenate([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]], 1)
-            return Detections(image, xyxy, category, score, boxes[:, 2] * boxes[:, 3])
-    except (KeyError, TypeError, ValueError):
-        pass
-    for index, entry in enumerate(entries):  # only to name the entry at fault
-        try:
-            _check_entry(entry, images, classes)
-        except (KeyError, TypeError, ValueError) as error:
-            raise BadFile(path, f"entry {index}, {str(entry)[:160]}, {describe(error)}") from error
-    raise BadFile(path, "holds numbers too large to score")
-
-
-def _check_entry(entry: Any, images: Mapping[Any, int], classes: Mapping[Any, int]) -> None:
-    _find_image(images, entry["image_id"])
-    if entry["category_id"] not in classes:
-        raise ValueError(f"the dataset has no category_id {entry['category_id']!r}")
-    if not math.isfinite(float(entry["score"])):
-        raise ValueError(f"its score is {entry['score']}")
-    box = list(map(float, entry["bbox"]))
-    if len(box) != 4 or not math.isfinite(sum(box)) or min(box[2:]) < 0:
-        raise ValueError("bbox must be finite [x, y, width, height], with no negative side")
+        image, score, box = _find_image(images, entry["image_id"]), float(entry["score"]), [*map(float, entry["bbox"])]
+        if entry["category_id"] not in classes:
+            raise ValueError(f"the dataset has no category_id {entry['category_id']!r}")
+        if not math.isfinite(score):
+            raise ValueError(f"its score is {score}")
+        if len(box) != 4 or not math.isfinite(sum(box)) or min(box[2:]) < 0:
+            raise ValueError("bbox must be finite [x, y, width, height], with no negative side")
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
+        raise BadFile(path, f"entry {index}, {str(entry)[:160]}, {describe(error)}") from error
+    return [image, classes[entry["category_id"]], score, *box]
 
 
 class _TextReader:

@@ -38,7 +38,7 @@ class ImageStore:
         self.bytes = int(self.starts[-1])
         self.pixels: torch.Tensor | None = None
         if self.bytes <= budget:
-            self.pixels = torch.empty(self.bytes, dtype=torch.uint8)
+            self.pixels = torch.from_numpy(np.empty(self.bytes, np.uint8))  # NumPy asks for huge pages
             if shared:
                 self.pixels.share_memory_()
             with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -11,7 +11,7 @@ from typing import Any
 from detector.data.cache import cached
 from detector.data.folders import list_files, name_key, name_splits, split_folders, split_name, subfolder
 from detector.data.index import BAD_IMAGE, BAD_LABELS, Box, Layout, Record, build_split
-from detector.files import BadFile, bulk_allocation, read_json
+from detector.files import BadFile, read_json
 from detector.records import Kind, Problem, Split
 from detector.registry import register
 
@@ -45,8 +45,7 @@ def _holds_boxes(file: str) -> bool:
 
 
 def _load(file: Path) -> Split:
-    with bulk_allocation():
-        return cached(f"coco {file}", [str(file)], partial(_parse, file))
+    return cached(f"coco {file}", [str(file)], partial(_parse, file))
 
 
 def _parse(file: Path) -> Split:
