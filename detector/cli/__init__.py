@@ -42,8 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         arguments.started = started
         getattr(commands, arguments.command.replace("-", "_"))(arguments)
     except (UserError, OSError) as error:
-        if os.environ.get("LOCAL_RANK", "0") == "0" or isinstance(error, OSError):
-            log.error("\n".join([f"error: {error}", *getattr(error, "__notes__", [])]))
+        log.error("\n".join([f"error: {error}", *getattr(error, "__notes__", [])]))
         return 2
     except KeyboardInterrupt as interrupt:
         log.error("\n".join(["Interrupted.", *getattr(interrupt, "__notes__", [])]))

@@ -22,6 +22,8 @@ def _options(arguments: Namespace, *handled: str) -> dict[str, Any]:
 
 def _overrides(arguments: Namespace) -> list[str]:
     flags = _given(arguments, "epochs", "batch", "imgsz", "workers")
+    if "epochs" in flags:
+        flags["minutes"] = "null"
     return [*(f"train.{name}={value}" for name, value in flags.items()), *arguments.overrides]
 
 

@@ -153,5 +153,6 @@ def scoring_split(
             return HOLDOUT, split
     if name == HOLDOUT:
         raise BadFile(dataset.path, "has no images that this checkpoint held out")
-    default = validated_on if validated_on in dataset.names else dataset.val_name
+    remembered = validated_on in dataset.names and len(dataset.split(validated_on).boxes.image)
+    default = validated_on if remembered else dataset.val_name
     return (default, dataset.split(default)) if default else ("all", dataset.everything())

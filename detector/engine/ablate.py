@@ -17,8 +17,9 @@ import torch
 
 from detector import registry
 from detector.config import config_to_yaml, load_config
+from detector.data.clean import refuse_errors
 from detector.data.dataset import Dataset, refuse_writing_into
-from detector.data.splits import scoring_split, training_data
+from detector.data.splits import HOLDOUT, scoring_split, training_data
 from detector.engine.detect_split import latency_ms
 from detector.engine.predictor import load
 from detector.engine.run_folder import claim
@@ -26,7 +27,10 @@ from detector.engine.study import Study, load_study
 from detector.errors import UserError, abridge
 from detector.files import BadFile, PathLike, read_json, write_json, write_text
 from detector.hardware import choose_device
+from detector.metrics.protocols import score
+from detector.records import Detections
 from detector.report.study import write_study
+from detector.schema import Config
 
 log = logging.getLogger("detector")
 
@@ -98,8 +102,22 @@ def _plan_runs(
                 )
                 folder = out / _slug(name) / _slug(title) / f"seed{seed}"
                 runs.append(_Run(name, title, seed, dataset.path, folder, config_to_yaml(config)))
-        refuse_writing_into(out, training_data(dataset, config.data, 0)[:2])  # a fault here would fail every run
+        _check_data(study, dataset, config, out)
     return runs
+
+
+def _check_data(study: Study, dataset: Dataset, config: Config, out: Path) -> None:
+    """A fault here would fail every run, some only after their training."""
+    data = training_data(dataset, config.data, 0)
+    refuse_writing_into(out, [data.train, data.val])
+    name = study.split or data.val_name
+    scored = data.val if name == HOLDOUT else dataset.split(name)
+    refuse_errors(scored.errors)
+    if not len(scored.boxes.image):
+        raise BadFile(dataset.path, f"the split '{name}' has no labels to score")
+    score(scored, Detections.of([], [], [], []), study.protocol)
+    if absent := [name for name in study.classes if name not in data.train.classes]:
+        log.warning("%s has no class called %s, so those columns stay empty.", dataset.path, abridge(absent))
 
 
 def _slug(name: str) -> str:
@@ -110,8 +128,10 @@ def _slug(name: str) -> str:
 
 def _record_plan(run: _Run) -> None:
     path, text = run.folder / "plan.yaml", f"# for {str(run.data)!a}\n{run.config}"
-    if (run.folder / "run" / "last.pt").exists() and path.read_text(encoding="utf-8") != text:
-        raise BadFile(run.folder, "was trained with other settings or data. Choose another --out.")
+    if (run.folder / "run" / "last.pt").exists():
+        before, now = (re.sub(r"(?m)^  workers: .*$", "", own) for own in (path.read_text(encoding="utf-8"), text))
+        if before != now:
+            raise BadFile(run.folder, "was trained with other settings or data. Remove it, or choose another --out.")
     write_text(path, text)
 
 
@@ -137,9 +157,9 @@ class _Launcher:
             fresh = ["--config", run.folder / "plan.yaml", "--data", run.data, "--out", folder]
             start = ["--resume", folder] if (folder / "last.pt").exists() else fresh
             # Not best.pt, which was chosen on the very images that are scored.
-            score = ["--weights", folder / "last.pt", "--data", run.data, "--protocol", self.protocol, *self.split]
+            scoring = ["--weights", folder / "last.pt", "--data", run.data, "--protocol", self.protocol, *self.split]
             trained = self._command(run, device, "train", *start)
-            return trained and self._command(run, device, "evaluate", *score, "--json", run.scores)
+            return trained and self._command(run, device, "evaluate", *scoring, "--json", run.scores)
         finally:
             self.idle.put(device)
 

@@ -88,7 +88,10 @@ def _workers(settings: TrainConfig, device: torch.device, world: World) -> int:
     automatic = min(cores() // world.on_this_machine - 1, _MOST_WORKERS) if device.type == "cuda" else 0
     batch_bytes = settings.batch // world.size * settings.imgsz**2 * 3
     room = free_shared_memory() // (8 * batch_bytes * world.on_this_machine)  # workers hand batches over there
-    return max(min(automatic if settings.workers is None else settings.workers, room), 0)
+    wanted = max(automatic, 0) if settings.workers is None else settings.workers
+    if room < wanted:
+        log.warning("Shared memory has room for only %d loader workers. In Docker, raise --shm-size.", room)
+    return min(wanted, room)
 
 
 def _store_budget(config: Config, world: World, shared: bool) -> float:

@@ -43,7 +43,7 @@ def _results(path: Path | None) -> Iterator[_Results]:
         yield _Results(None)
         return
     interrupt = None
-    with replacing(path) as scratch, open(scratch, "w", encoding="utf-8") as file:
+    with replacing(path) as scratch, open(scratch, "w", encoding="utf-8", newline="\n") as file:
         file.write("[")
         try:
             yield _Results(file)

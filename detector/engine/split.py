@@ -25,7 +25,7 @@ def split_dataset(dataset: Dataset, ratios: Sequence[float], out: Path, seed: in
     for name in (DATASET_FILE, *(f"{name}.txt" for name in names)):
         if (out / name).exists():
             raise BadFile(out / name, "exists already, and runs may depend on it. Choose another --out.")
-    if out.resolve() == dataset.path.resolve():
+    if out.resolve() == (dataset.path.parent if dataset.path.is_file() else dataset.path).resolve():
         raise BadFile(out, "is the dataset itself. Choose a folder of its own for the lists.")
     pool = dataset.everything()
     refuse_errors(pool.problems)

@@ -142,7 +142,7 @@ def _offering_resume(out: Path) -> Iterator[None]:
     except RuntimeError as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise UserError("The device ran out of memory. Start again with a smaller --batch or --imgsz.") from error
-        if "DataLoader worker" not in str(error):  # PyTorch has no type for it
+        if "DataLoader worker (pid" not in str(error):  # PyTorch has no type for it
             raise
         raise UserError(
             f"A loader process died, perhaps for lack of memory; fewer --workers need less.\n{advice}"

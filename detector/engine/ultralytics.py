@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from detector.config import load_config
+from detector.config import SHIPPED, load_config
 from detector.files import BadFile, PathLike
 from detector.model import Detector
 from detector.schema import MAX_IMGSZ, SIZE_STEP, Config
@@ -112,7 +112,7 @@ def _fitting_config(weights: dict[str, Tensor], levels: list[str], classes: int)
     scale = {16: "n", 32: "s", 48: "m", 64: "l", 80: "x"}.get(len(weights.get("backbone.stem.conv.weight", ())))
     if scale is None or not classes:
         return None
-    config = load_config([f"models/yolov8{scale}"], [f"model.levels=[{','.join(levels)}]"])
+    config = load_config([SHIPPED / f"models/yolov8{scale}.yaml"], [f"model.levels=[{','.join(levels)}]"])
     with torch.random.fork_rng([]):
         expected = Detector(config.model, classes).state_dict()
     same = {name: own.shape for name, own in expected.items()} == {name: own.shape for name, own in weights.items()}

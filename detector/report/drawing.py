@@ -19,25 +19,18 @@ def class_colour(index: int) -> tuple[int, ...]:
 
 
 def draw_boxes(
-    image: np.ndarray,
-    boxes: np.ndarray,
-    classes: np.ndarray,
-    names: Sequence[str] = (),
-    scores: np.ndarray | None = None,
+    image: np.ndarray, boxes: np.ndarray, classes: np.ndarray, names: Sequence[str], scores: np.ndarray | None = None
 ) -> np.ndarray:
-    """A copy of an RGB image with boxes, each captioned if `names` are given. The first box lies on top."""
+    """A copy of an RGB image with captioned boxes. The first box lies on top."""
     picture = Image.fromarray(np.ascontiguousarray(image))
     pen, side = ImageDraw.Draw(picture), max(picture.size)
     for index in reversed(range(len(boxes))):
         x1, y1, x2, y2 = boxes[index].tolist()
         colour = class_colour(int(classes[index]))
         pen.rectangle((x1, y1, max(x1, x2), max(y1, y2)), outline=colour, width=max(round(side / 400), 1))
-        if names:
-            text = names[index] + ("" if scores is None else f" {scores[index]:.2f}")
-            caption = _caption(text, colour, max(round(side / 55), 10))
-            picture.paste(
-                caption, (int(max(min(x1, picture.width - caption.width), 0)), int(max(y1 - caption.height, 0)))
-            )
+        text = names[index] + ("" if scores is None else f" {scores[index]:.2f}")
+        caption = _caption(text, colour, max(round(side / 55), 10))
+        picture.paste(caption, (int(max(min(x1, picture.width - caption.width), 0)), int(max(y1 - caption.height, 0))))
     return np.array(picture)
 
 

@@ -310,3 +310,11 @@ def test_each_source_of_a_merge_adds_its_own_training_split(tmp_path):
     for name, listing in (("cvat", "default"), ("old", "trainval")):
         put(write_layout(tmp_path / name, "voc", ["a"], [ONE]) / f"ImageSets/Main/{listing}.txt", "000")
     assert sizes(put(tmp_path / "merged.yaml", "sources: [cvat, old]")) == {"train": 2}
+
+
+def test_stray_names_do_not_hide_a_flat_yolo_dataset(tmp_path):
+    for name in ("a", "test"):
+        put(tmp_path / f"{name}.png", picture())
+        put(tmp_path / f"{name}.txt", "0 0.5 0.5 0.5 0.5")
+    (tmp_path / "test_videos").mkdir()
+    assert sizes(tmp_path) == {"train": 2}

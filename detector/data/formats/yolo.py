@@ -63,8 +63,11 @@ def _describes_data(file: Path) -> bool:
 
 def _find_splits(root: Path) -> dict[str, list[str]]:
     images = subfolder(root, "images")
-    lists = {SPLIT_NAMES[name]: Path(file) for name, file in by_stem(root, {".txt"}).items() if name in SPLIT_NAMES}
+    texts, pictures = by_stem(root, {".txt"}), by_stem(root, SUFFIXES)
+    lists = {SPLIT_NAMES[name]: Path(file) for name, file in texts.items() if name in SPLIT_NAMES.keys() - pictures}
     beside = {name: subfolder(folder, "images") or folder for name, folder in split_folders(root).items()}
+    if (images or pictures) and "val" not in beside:  # a flat dataset, with a stray folder such as `test_videos`
+        beside = {}
     found = lists or (split_folders(images) if images else {}) or beside
     if not found and (images or list_files(root, SUFFIXES)):
         found = {UNSPLIT: images or root}
