@@ -22,6 +22,7 @@ BENCHMARKS = {
     "scoring": scoring.coco,
     "indexing": indexing.indexing,
     "inference": inference.speed,
+    "sparse": inference.sparse,
     "exports": inference.exports,
     "tiles": inference.tiles,
     "bccd": accuracy.bccd,

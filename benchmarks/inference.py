@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import cv2
 import numpy as np
@@ -110,6 +111,22 @@ def speed(bench: Bench) -> list[Row]:
                 "peer": f"{bench.apart(peer_exported, weights=exported, data=data)[1]:.4g} ms",
             }
         )
+    return rows
+
+
+def sparse(bench: Bench) -> list[Row]:
+    """What computing boxes only at confident points gains, end to end, over computing them everywhere."""
+    import detector
+
+    model, rows = detector.load(bench.peer_weights, imgsz=640, device="cpu"), []
+    for case, (images, _) in _cases(str(bench.data / "bccd"), ["one 640 px image", "a crowded image"]).items():
+        times = []
+        for _ in range(10):
+            with patch("detector.model.sparse.DecoupledHead", None):  # no head is then taken for the stock one
+                dense = median_ms(partial(model, images), 5, 1)
+            times.append((median_ms(partial(model, images), 5, 1), dense))
+        own, dense = np.median(times, 0).tolist()
+        rows.append(versus(f"{case}; ourselves with the whole box branch", own, dense, "ms", "1.15×"))
     return rows
 
 

@@ -78,8 +78,12 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
 
 
-def rows(table: Table, index: Any) -> Table:
-    return type(table)(*(column[index] for column in table))
+def rows(table: Table, index: np.ndarray | slice) -> Table:
+    """The rows that an array of positions, a mask or a slice picks."""
+    if isinstance(index, slice):
+        return type(table)(*(column[index] for column in table))
+    index = np.flatnonzero(index) if index.dtype == bool else index
+    return type(table)(*(column.take(index, 0) for column in table))  # much faster than indexing, on wide columns
 
 
 def stack(tables: Sequence[Table]) -> Table:

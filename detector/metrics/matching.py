@@ -30,13 +30,16 @@ def regions_per_class(truth: Boxes, class_count: int) -> Boxes:
 def by_class_and_score(detections: Detections) -> Detections:
     """In the order that curves are drawn in. Equal scores go by image, and then keep their order."""
     order = stable_order(detections.image)
-    order = order[np.argsort(-detections.score[order], kind="stable")]
-    return rows(detections, order[stable_order(detections.classes[order])])
+    # Whole-number ranks stand in for the scores, since sorting floats stably is several times slower.
+    distinct, rank = np.unique(-detections.score[order], return_inverse=True)
+    return rows(detections, order[stable_order(detections.classes[order] * len(distinct) + rank)])
 
 
 def stable_order(keys: np.ndarray) -> np.ndarray:
     """A stable argsort of non-negative integers. Packing each with its position allows NumPy's fastest sort."""
     bits = len(keys).bit_length()
+    if int(keys.max(initial=0)).bit_length() + bits > 63:
+        return np.argsort(keys, kind="stable")
     return np.sort(keys.astype(np.int64) << bits | np.arange(len(keys))) & ((1 << bits) - 1)
 
 
