@@ -11,6 +11,7 @@ from unittest.mock import patch
 import cv2
 import numpy as np
 
+from benchmarks.accuracy import TUNED, peer_training
 from benchmarks.common import Bench, Row, median_ms, peer_model, versus, write_yolo
 from detector.data.dataset import Dataset
 from detector.data.images import encode_image, read_image
@@ -69,17 +70,21 @@ def peer_exported(weights: str, data: str) -> float:
     return median_ms(lambda: model.predict(image, imgsz=(480, 640), conf=0.25), 25)
 
 
+def _peer_p2(bench: Bench) -> str:
+    path = bench.out / "peer-p2.pt"
+    if not path.exists():
+        place = {"data": str(bench.yolo_copy("bccd")), "project": str(bench.work / "peer")}
+        bench.out.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(bench.apart(peer_training, **place, epochs=5, settings=TUNED, config="yolov8n-p2")[1], path)
+    return str(path)
+
+
 def speed(bench: Bench) -> list[Row]:
     """Both sides run the same weights, which the peer trained."""
     import detector
-    from benchmarks.accuracy import TUNED, peer_training
 
     data, weights, rows = str(bench.data / "bccd"), str(bench.peer_weights), []
-    place = {"data": str(bench.yolo_copy("bccd")), "project": str(bench.work / "peer")}
-    with_p2 = str(bench.out / "peer-p2.pt")
-    if not Path(with_p2).exists():
-        bench.out.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(bench.apart(peer_training, **place, epochs=5, settings=TUNED, config="yolov8n-p2")[1], with_p2)
+    with_p2 = _peer_p2(bench)
     first, peer_times = ["one 640 px image"], []
     for name, file, cases, options, target in (
         ("yolov8n", weights, [*first, "a crowded image", "batch 16", "1280 px"], {}, "1.25×"),
@@ -118,15 +123,17 @@ def sparse(bench: Bench) -> list[Row]:
     """What computing boxes only at confident points gains, end to end, over computing them everywhere."""
     import detector
 
-    model, rows = detector.load(bench.peer_weights, imgsz=640, device="cpu"), []
-    for case, (images, _) in _cases(str(bench.data / "bccd"), ["one 640 px image", "a crowded image"]).items():
-        times = []
-        for _ in range(10):
-            with patch("detector.model.sparse.DecoupledHead", None):  # no head is then taken for the stock one
-                dense = median_ms(partial(model, images), 5, 1)
-            times.append((median_ms(partial(model, images), 5, 1), dense))
-        own, dense = np.median(times, 0).tolist()
-        rows.append(versus(f"{case}; ourselves with the whole box branch", own, dense, "ms", "1.15×"))
+    rows, cases = [], _cases(str(bench.data / "bccd"), ["one 640 px image", "a crowded image"])
+    for name, weights in (("yolov8n", bench.peer_weights), ("yolov8n-p2", _peer_p2(bench))):
+        model = detector.load(weights, imgsz=640, device="cpu")
+        for case, (images, _) in cases.items():
+            times = []
+            for _ in range(10):
+                with patch("detector.model.sparse.DecoupledHead", None):  # no head is then taken for the stock one
+                    dense = median_ms(partial(model, images), 5, 1)
+                times.append((median_ms(partial(model, images), 5, 1), dense))
+            own, dense = np.median(times, 0).tolist()
+            rows.append(versus(f"{name}, {case}; ourselves with the whole box branch", own, dense, "ms", "1.15×"))
     return rows
 
 
