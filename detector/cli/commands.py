@@ -65,9 +65,9 @@ def evaluate(arguments: Namespace) -> None:
 
     _check_json(arguments)
     figures = evaluate(**_options(arguments))
-    print(describe(figures))
     if arguments.json:
         write_json(arguments.json, figures)
+    print(describe(figures))
 
 
 def export(arguments: Namespace) -> None:
@@ -113,9 +113,9 @@ def check_data(arguments: Namespace) -> None:
     _check_json(arguments)
     load_plugins(arguments.plugins)
     report = check_data(Dataset(arguments.data), load_config(arguments.config, _overrides(arguments)), arguments.out)
-    print(describe(report))
     if arguments.json:
         write_json(arguments.json, report)
+    print(describe(report))
     if report["refusal"]:
         raise UserError(f"Training would be refused.\n{report['refusal']}")
 
