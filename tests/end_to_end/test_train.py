@@ -69,13 +69,15 @@ def test_a_resumed_run_is_the_same_bit_for_bit(recipe, few_shapes, tmp_path):
 
 @pytest.mark.slow
 def test_kills_and_signals_at_any_moment_lose_nothing(few_shapes, tmp_path):
+    def heed_ctrl_c():  # a test run in the background would pass on its ignoring of SIGINT
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     words, run = ["train", "--data", few_shapes, *QUICK, "train.epochs=40", "--out"], tmp_path / "broken"
     subprocess.run(command(*words, tmp_path / "whole"), check=True, cwd=ROOT, capture_output=True)
     for number, code in ((signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGTERM, 143)):
         again = ["train", "--resume", run] if run.exists() else [*words, run]
-        with subprocess.Popen(
-            command(*again), cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-        ) as child:
+        with subprocess.Popen(command(*again), cwd=ROOT, text=True, preexec_fn=heed_ctrl_c, **pipes) as child:
             next(line for line in child.stdout if line.startswith("epoch"))
             while number == signal.SIGKILL and not list(run.glob(".*partial*")) and child.poll() is None:
                 time.sleep(0.0005)  # until a file is half written
