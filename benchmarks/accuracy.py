@@ -59,7 +59,7 @@ class _Race:
         seconds = self.bench.run(
             "train.py", "--data", self.bench.data / self.name, "--out", run, "--imgsz", 320, "--device", "cpu", *flags
         )[0]
-        own = detect_split(detector.load(run / "best.pt", conf=0.001), self.val).detections
+        own = detect_split(detector.load(run / "best.pt", conf=0.001), self.val)[0]
         found = zip(own.image.tolist(), own.classes.tolist(), own.score.tolist(), own.xyxy.tolist(), strict=True)
         self._note("detector", " ".join(map(str, flags)), seconds, found)
 

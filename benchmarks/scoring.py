@@ -57,7 +57,7 @@ def write_case(folder: Path, images: int) -> None:
 def ours(folder: str) -> dict[str, float]:
     from detector.data.dataset import Dataset
     from detector.data.results import read_detections
-    from detector.metrics.protocols import score
+    from detector.metrics import score
 
     began = time.perf_counter()
     split = Dataset(f"{folder}/truth.json").everything()

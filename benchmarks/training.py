@@ -34,9 +34,9 @@ def our_parts(data: str, configs: list[str], overrides: list[str], device: str =
     model = Detector(config.model, len(split.classes))
     pack = partial(pack_targets, strides=model.strides, tiny_boxes=True)
     batches = Batches(
-        split, ImageStore(split.images, config.train.imgsz, np.inf), config.augment, pack, config.train.batch, 0
+        split, ImageStore(split.images, config.train.imgsz, np.inf), config, pack, range(config.train.batch)
     )
-    return batches, Step(model, config, torch.device(device), World(), config.train.batch)
+    return batches, Step(model, config, World(torch.device(device)), config.train.batch)
 
 
 def our_loader(data: str) -> float:

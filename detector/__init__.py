@@ -8,6 +8,7 @@ Names are imported when first used, so that `--help` and scoring a results file 
 """
 
 import importlib
+import logging
 from typing import TYPE_CHECKING, Any
 
 from detector.errors import UserError
@@ -22,17 +23,11 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["UserError", "evaluate", "export", "load", "register", "resume", "train"]
 
-_HOMES = {
-    "evaluate": "engine.evaluate",
-    "export": "engine.export",
-    "load": "engine.predictor",
-    "register": "registry",
-    "resume": "engine.train",
-    "train": "engine.train",
-}
+log = logging.getLogger("detector")
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'detector' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"detector.{_HOMES[name]}"), name)
+    home = {"load": "engine.predictor", "register": "registry", "resume": "engine.train"}.get(name, f"engine.{name}")
+    return getattr(importlib.import_module(f"detector.{home}"), name)

@@ -1,7 +1,9 @@
 """Loading configs: YAML files that extend one another, then dotted overrides, checked against the schema."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from functools import reduce
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -10,9 +12,9 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from detector.errors import UserError, suggest
-from detector.files import BadFile, PathLike, read_yaml
-from detector.schema import RANGES, STRIDES, Config, check_imgsz, parse_span
+from detector.errors import BadFile, UserError, blaming, suggest
+from detector.files import PathLike, read_yaml
+from detector.schema import STRIDES, Config, check_imgsz, parse_span
 
 _PACKAGE = Path(__file__).resolve().parent
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel, checkout
@@ -27,18 +29,19 @@ def load_config(
     Each file applies once, where it is first reached, so `yolov8s` and `yolov8n-p2` combine in either order.
     `fallback` is a layer that stands in when none of the named files describes a model.
     """
-    layers: dict[Path, dict[str, Any]] = {}
-    for name in BASE:
-        _collect(SHIPPED / f"{name}.yaml", layers)
-    base_count = len(layers)
-    if any([_collect(find_config(name), layers) for name in names]) or not fallback:
+    base = dict(layer for name in BASE for layer in _layers(SHIPPED / f"{name}.yaml"))
+    named = dict(layer for name in names for layer in _layers(find_config(name)))
+    if not fallback or any("model" in content for content in named.values()):
         fallback = {}
-    ordered = list(layers.values())
-    merged: dict[str, Any] = {}
-    for layer in (*ordered[:base_count], fallback, *ordered[base_count:], *map(_parse_override, overrides)):
-        _check_keys(layer, Config)
-        merged = _merge(merged, layer)
-    return config_from_dict(merged)
+    own = [content for path, content in named.items() if path not in base]
+    return config_from_dict(reduce(_merge, [*base.values(), fallback, *own, *map(_parse_override, overrides)]))
+
+
+def train_overrides(settings: Mapping[str, Any]) -> list[str]:
+    """Flags such as `--epochs` as overrides. Epochs take the place of a config's minutes."""
+    given = {key: value for key, value in settings.items() if value is not None}
+    given = {"minutes": "null"} | given if "epochs" in given else given
+    return [f"train.{key}={value}" for key, value in given.items()]
 
 
 def find_config(name: PathLike, beside: Path = Path(), folders: Iterable[str] = ("models", "recipes")) -> Path:
@@ -56,49 +59,42 @@ def find_config(name: PathLike, beside: Path = Path(), folders: Iterable[str] = 
 
 
 def config_from_dict(content: Mapping[str, Any]) -> Config:
-    _check_keys(content, Config)
+    config: Config = to_dataclass(Config, _check_keys(content))
+    _check_values(config)
+    return config
+
+
+def to_dataclass(schema: type, content: Mapping[str, Any]) -> Any:
     if "${" in str(content):  # OmegaConf would expand it, and a checkpoint could then read the environment
         raise UserError("Configs hold plain values; `${...}` is not expanded.")
     try:
-        config = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Config), content))
+        return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), content))
     except OmegaConfBaseException as error:
         raise UserError(f"Config key '{error.full_key}': {str(error).splitlines()[0]}") from error
-    assert isinstance(config, Config)
-    _check_values(config)
-    return config
 
 
 def config_to_yaml(config: Config) -> str:
     return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
 
 
-def _collect(path: Path, layers: dict[Path, dict[str, Any]], children: tuple[Path, ...] = ()) -> bool:
-    """Add a file to `layers` after those it extends, and say whether any of them describes a model."""
+def _layers(path: Path, children: tuple[Path, ...] = ()) -> Iterator[tuple[Path, Any]]:
+    """The files that `path` extends and then itself, each with its content."""
     if path in children:
         raise BadFile(path, "extends itself")
     content = read_yaml(path)
     parents = content.pop("extends", None) or []
-    describes_model = "model" in content
     for parent in parents if isinstance(parents, list) else [parents]:
-        describes_model |= _collect(find_config(str(parent), path.parent), layers, (*children, path))
-    try:
-        _check_keys(content, Config)
-    except UserError as error:
-        raise BadFile(path, str(error)) from error
-    layers.setdefault(path, _read_numbers(content))
-    return describes_model
-
-
-def _read_numbers(content: dict[str, Any]) -> Any:
-    """Read `1e-3` as a number, as OmegaConf does on the command line; plain YAML takes it for a string."""
-    return OmegaConf.to_container(OmegaConf.create(yaml.safe_dump(content, sort_keys=False)))
+        yield from _layers(find_config(str(parent), path.parent), (*children, path))
+    with blaming(path):
+        # OmegaConf reads `1e-3` as a number, as it does on the command line. Plain YAML takes it for a string.
+        yield path, OmegaConf.to_container(OmegaConf.create(yaml.safe_dump(_check_keys(content), sort_keys=False)))
 
 
 def _parse_override(override: str) -> Any:
     if "=" not in override:
         raise UserError(f"'{override}' is not an override; write it as a.b.c=value.")
     try:
-        return OmegaConf.to_container(OmegaConf.from_dotlist([override]))
+        return _check_keys(OmegaConf.to_container(OmegaConf.from_dotlist([override])))
     except (OmegaConfBaseException, yaml.YAMLError) as error:
         raise UserError(f"Cannot read the override '{override}': {str(error).splitlines()[0]}") from error
 
@@ -113,33 +109,32 @@ def _merge(old: Any, new: Any) -> Any:
     return {**old, **{key: _merge(old.get(key), value) for key, value in new.items()}}
 
 
-def _check_keys(content: Any, schema: Any, prefix: str = "") -> None:
+def _key_types(schema: Any = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for field in dataclasses.fields(schema):
+        yield prefix + field.name, field.type
+        if dataclasses.is_dataclass(field.type):
+            yield from _key_types(field.type, f"{prefix}{field.name}.")
+
+
+def _check_keys(content: Any, schema: Any = Config, prefix: str = "") -> Any:
     if not isinstance(content, Mapping):
         raise UserError(f"'{prefix[:-1]}' is a group of keys, and cannot be set to {content!r}.")
     fields = {field.name: field.type for field in dataclasses.fields(schema)}
     for key, value in content.items():
         if key not in fields:
-            homes = [path for path in _all_keys(Config) if path.endswith(f".{key}")]
-            hint = f"Did you mean '{homes[0]}'?" if homes else suggest(key, fields)
-            raise UserError(f"Unknown key '{prefix}{key}'. {hint}")
+            elsewhere = (f"Did you mean '{path}'?" for path, _ in _key_types() if path.endswith(f".{key}"))
+            raise UserError(f"Unknown key '{prefix}{key}'. {next(elsewhere, suggest(key, fields))}")
         if dataclasses.is_dataclass(fields[key]):
             _check_keys(value, fields[key], f"{prefix}{key}.")
-
-
-def _all_keys(schema: Any, prefix: str = "") -> Iterable[str]:
-    for field in dataclasses.fields(schema):
-        yield prefix + field.name
-        if dataclasses.is_dataclass(field.type):
-            yield from _all_keys(field.type, f"{prefix}{field.name}.")
+    return content
 
 
 def _check_values(config: Config) -> None:
-    for (low, high), keys in RANGES.items():
-        for key in keys:
-            value = attrgetter(key)(config)
-            if value is not None and not low <= value <= high:
-                allowed = f"at least {low}" if high == float("inf") else f"from {low} to {high}"
-                raise UserError(f"{key} must be {allowed}; got {value}.")
+    for key, kind in _key_types():
+        value, limits = attrgetter(key)(config), getattr(kind, "__metadata__", ())
+        if limits and value is not None and not limits[0] <= value <= limits[1]:
+            allowed = "at least {}" if limits[1] == math.inf else "from {} to {}"
+            raise UserError(f"{key} must be {allowed.format(*limits)}; got {value}.")
     for key in ("schedule.warmup", "schedule.hold", "schedule.mosaic_off"):
         try:
             parse_span(attrgetter(key)(config))

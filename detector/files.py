@@ -10,18 +10,12 @@ from typing import Any
 
 import yaml
 
-from detector.errors import UserError
+from detector.errors import BadFile
 
 PathLike = str | os.PathLike[str]
 
 MAX_YAML_BYTES = 1 << 20
 MAX_YAML_ALIASES = 8  # nested aliases multiply, so a few lines could stand for gigabytes
-
-
-class BadFile(UserError):
-    def __init__(self, file: PathLike, cause: str, line: int = 0) -> None:
-        super().__init__(f"{file}:{line}: {cause}" if line else f"{file}: {cause}")
-        self.file, self.cause, self.line = str(file), cause, line
 
 
 def read_bytes(path: PathLike) -> bytes:
@@ -83,7 +77,7 @@ def replacing(path: PathLike) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
-def write_bytes(path: PathLike, data: bytes | memoryview) -> None:
+def write_bytes(path: PathLike, data: bytes) -> None:
     try:
         with replacing(path) as scratch, open(scratch, "wb") as file:
             file.write(data)

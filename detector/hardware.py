@@ -1,15 +1,18 @@
-"""Choosing the device and the precision."""
+"""What the machine offers: a device, a precision, cores and memory."""
 
 import ctypes
 import os
 import platform
+import shutil
+from pathlib import Path
 
 import torch
 
-from detector.errors import UserError, suggest
+from detector.errors import UserError, check_name
 
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
+_SHARED_MEMORY, _CONTAINER_LIMIT = Path("/dev/shm"), Path("/sys/fs/cgroup/memory.max")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -32,9 +35,8 @@ def choose_device(name: str = "auto") -> torch.device:
 
 def choose_precision(name: str, device: torch.device) -> torch.dtype:
     """For `auto`: bfloat16 where the hardware computes in it, else float16 on a GPU and float32 on a CPU."""
+    check_name("precision", name, ["auto", *PRECISIONS])
     if name != "auto":
-        if name not in PRECISIONS:
-            raise UserError(f"Unknown precision '{name}'. {suggest(name, ['auto', *PRECISIONS])}")
         return PRECISIONS[name]
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
@@ -50,6 +52,17 @@ def autocast(device: torch.device, precision: torch.dtype) -> torch.autocast:
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def machine_memory() -> int:
+    """Bytes of memory, within any container's limit. Windows, which has no `sysconf`, is taken to have 8 GB."""
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 8 << 30
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
+    return min(total, int(limit)) if limit.isdigit() else total
+
+
+def free_shared_memory() -> int:
+    return shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else machine_memory()
 
 
 def keep_freed_memory() -> None:

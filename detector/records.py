@@ -27,9 +27,12 @@ class Problem(NamedTuple):
     detail: str = ""
     image: str = ""  # the image that an error makes unusable
 
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}" if self.line else self.file
+
     def __str__(self) -> str:
-        place = f"{self.file}:{self.line}" if self.line else self.file
-        return f"{place}: {self.kind}" + (f": {self.detail}" if self.detail else "")
+        return f"{self.place}: {self.kind}" + (f": {self.detail}" if self.detail else "")
 
 
 class Images(NamedTuple):
@@ -63,7 +66,7 @@ class Detections(NamedTuple):
     box_area: np.ndarray  # (D,)
 
     @classmethod
-    def of(cls, image: Any, xyxy: Any, classes: Any, score: Any) -> Self:
+    def of(cls, image: Any = (), xyxy: Any = (), classes: Any = (), score: Any = ()) -> Self:
         xyxy = np.asarray(xyxy, np.float64).reshape(-1, 4)
         image, classes = np.asarray(image, np.int64), np.asarray(classes, np.int64)
         return cls(image, xyxy, classes, np.asarray(score, np.float64), areas(xyxy))
@@ -76,6 +79,13 @@ def areas(xyxy: np.ndarray) -> np.ndarray:
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """`range(start, start + length)` for each pair, joined."""
     return np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
+
+
+def first_of_each(values: np.ndarray) -> np.ndarray:
+    """A mask of the entries that no earlier one equals."""
+    first = np.zeros(len(values), bool)
+    first[np.unique(values, return_index=True)[1]] = True
+    return first
 
 
 def rows(table: Table, index: np.ndarray | slice) -> Table:

@@ -9,19 +9,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from detector.errors import UserError, suggest
-from detector.files import BadFile, PathLike
+from detector.errors import BadFile, UserError, check_name, suggest
+from detector.files import PathLike
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 Spec = str | Mapping[str, Any]  # `cbam`, or `{type: cbam, reduction: 8}`
 
-PIECES: dict[str, dict[str, Callable[..., Any]]] = {
-    kind: {}
-    for kind in (
-        *("down", "block", "attention", "backbone", "neck", "head"),
-        *("iou", "assigner", "loss_term", "augmentation", "optimizer", "reader"),
-    )
-}
+_MODEL_KINDS = ("down", "block", "attention", "backbone", "neck", "head")
+_TRAINING_KINDS = ("iou", "assigner", "loss_term", "augmentation", "optimizer", "reader")
+PIECES: dict[str, dict[str, Callable[..., Any]]] = {kind: {} for kind in (*_MODEL_KINDS, *_TRAINING_KINDS)}
 LOADED_PLUGINS: list[Path] = []
 
 _ACCEPTED_VALUES: dict[str, tuple[type, ...]] = {"int": (int,), "float": (int, float), "bool": (bool,), "str": (str,)}
@@ -29,8 +25,7 @@ _ACCEPTED_VALUES: dict[str, tuple[type, ...]] = {"int": (int,), "float": (int, f
 
 def register(kind: str, name: str) -> Callable[[Factory], Factory]:
     """Decorate a class or function to make it available to configs as `name`."""
-    if kind not in PIECES:
-        raise UserError(f"Unknown kind of piece '{kind}'. {suggest(kind, PIECES)}")
+    check_name("kind of piece", kind, PIECES)
 
     def add(factory: Factory) -> Factory:
         holder = PIECES[kind].get(name, factory)
@@ -43,38 +38,36 @@ def register(kind: str, name: str) -> Callable[[Factory], Factory]:
 
 
 def build(kind: str, spec: Spec, where: str, **offered: Any) -> Any:
-    """Make the piece that `spec` names. `where` is its config path, for messages."""
-    options = {"type": spec} if isinstance(spec, str) else spec
-    if not isinstance(options, Mapping) or not isinstance(options.get("type"), str):
+    """Make the piece that `spec` names, from its options and those `offered` arguments that it asks for.
+
+    `where` is its config path, for messages.
+    """
+    options = dict(spec) if isinstance(spec, Mapping) else {"type": spec}
+    if not isinstance(name := options.pop("type", None), str):
         raise UserError(f"{where} must be a name, or a mapping with `type: NAME`; got {spec!r}.")
-    name = options["type"]
     if name not in PIECES[kind]:
-        raise UserError(
-            f"{where}: no {kind} named '{name}' is registered. {suggest(name, PIECES[kind])} "
-            "If a plugin defines it, add --plugin FILE."
-        )
-    return call(PIECES[kind][name], {k: v for k, v in options.items() if k != "type"}, where, **offered)
-
-
-def call(factory: Callable[..., Any], options: Mapping[str, Any], where: str, **offered: Any) -> Any:
-    """Call `factory` with the user's checked options, and those `offered` arguments that it asks for."""
-    parameters = inspect.signature(factory).parameters
-    for key, value in options.items():
-        if key not in parameters:
-            raise UserError(f"Unknown key '{where}.{key}'. {suggest(key, set(parameters) - set(offered))}")
-        annotation = parameters[key].annotation
-        expected = getattr(annotation, "__name__", str(annotation))
-        if type(value) not in _ACCEPTED_VALUES.get(expected, (type(value),)):
-            raise UserError(f"{where}.{key} must be of type {expected}; got {value!r}.")
-    arguments = {key: value for key, value in offered.items() if key in parameters} | dict(options)
+        advice = f"{suggest(name, PIECES[kind])} If a plugin defines it, add --plugin FILE."
+        raise UserError(f"{where}: no {kind} named '{name}' is registered. {advice}")
     try:
-        inspect.signature(factory).bind(**arguments)
-    except TypeError as error:
-        raise UserError(f"{where}: {error}. It is offered: {', '.join(offered) or 'nothing'}.") from error
-    try:
-        return factory(**arguments)
+        return PIECES[kind][name](**_arguments(inspect.signature(PIECES[kind][name]), options, offered, where))
     except ValueError as error:
         raise UserError(f"{where}: {error}") from error
+
+
+def _arguments(signature: inspect.Signature, options: dict[str, Any], offered: dict[str, Any], where: str) -> Any:
+    for key, value in options.items():
+        if key not in signature.parameters:
+            raise UserError(f"Unknown key '{where}.{key}'. {suggest(key, signature.parameters.keys() - offered)}")
+        annotation = signature.parameters[key].annotation
+        expected = getattr(annotation, "__name__", str(annotation))
+        if expected in _ACCEPTED_VALUES and type(value) not in _ACCEPTED_VALUES[expected]:
+            raise UserError(f"{where}.{key} must be of type {expected}; got {value!r}.")
+    arguments = {key: value for key, value in offered.items() if key in signature.parameters} | options
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise UserError(f"{where}: {error}. It is offered: {', '.join(offered) or 'nothing'}.") from error
+    return arguments
 
 
 def load_plugins(files: Iterable[PathLike]) -> None:

@@ -1,7 +1,8 @@
-"""The keys and types of a config. Values live in `configs/`, which also says what each key does."""
+"""The keys, types and ranges of a config. Values live in `configs/`, which also says what each key does."""
 
 from dataclasses import dataclass
-from typing import Any
+from math import inf
+from typing import Annotated, Any
 
 from detector.errors import UserError
 
@@ -11,13 +12,17 @@ MAX_IMGSZ = 8192
 
 Piece = Any  # a registry.Spec, checked against the piece's own signature when it is built
 Span = str  # a stretch of training: "3" is three epochs, and "5%" that share of the run
+# The two numbers are the lowest and the highest value allowed.
+Share = Annotated[float, 0, 1]
+Amount = Annotated[float, 0, inf]
+Count = Annotated[int, 1, inf]
 
 
 @dataclass
 class Scale:
-    depth: float
-    width: float
-    max_channels: int
+    depth: Annotated[float, 0.01, 16]
+    width: Annotated[float, 0.01, 16]
+    max_channels: Count
 
 
 @dataclass
@@ -34,24 +39,24 @@ class LossConfig:
     iou: Piece
     assigner: Piece
     tiny_boxes: bool
-    box_weight: float
-    class_weight: float
-    dfl_weight: float
+    box_weight: Amount
+    class_weight: Amount
+    dfl_weight: Amount
     extra: list[Piece]
 
 
 @dataclass
 class AugmentConfig:
-    mosaic: float
-    scale: float
-    translate: float
-    degrees: float
-    hue: float
-    saturation: float
-    value: float
-    flip_horizontal: float
-    flip_vertical: float
-    min_box_side: float
+    mosaic: Share
+    scale: Annotated[float, 0, 0.99]
+    translate: Share
+    degrees: Annotated[float, 0, 180]
+    hue: Annotated[float, 0, 0.4]
+    saturation: Share
+    value: Share
+    flip_horizontal: Share
+    flip_vertical: Share
+    min_box_side: Amount
     extra: list[Piece]
 
 
@@ -59,11 +64,11 @@ class AugmentConfig:
 class ScheduleConfig:
     warmup: Span
     hold: Span
-    final_lr: float
+    final_lr: Share
     mosaic_off: Span
     sizes: list[float]
-    validate_every: int | None
-    patience: int | None
+    validate_every: Annotated[int | None, 1, inf]
+    patience: Annotated[int | None, 1, inf]
 
 
 @dataclass
@@ -75,29 +80,29 @@ class ScoringConfig:
 class DataConfig:
     train: str | None
     val: str | None
-    holdout: float
+    holdout: Annotated[float, 0.01, 0.9]
     skip_broken: bool
-    store_gb: float | None
+    store_gb: Annotated[float | None, 0, inf]
 
 
 @dataclass
 class TrainConfig:
-    epochs: int
-    minutes: float | None
-    batch: int
+    epochs: Count
+    minutes: Annotated[float | None, 0.001, inf]
+    batch: Count
     imgsz: int
-    seed: int
+    seed: Annotated[int, 0, 2**32 - 1]
     device: str
-    workers: int | None
+    workers: Annotated[int | None, 0, inf]
     precision: str
     compile: str
     cuda_graph: bool
     paint_on_device: bool
-    accumulate_to: int
-    clip_norm: float
-    norm_momentum: float
-    ema_decay: float
-    ema_ramp: float
+    accumulate_to: Annotated[int, 0, inf]
+    clip_norm: Annotated[float, 0.001, inf]
+    norm_momentum: Share
+    ema_decay: Share
+    ema_ramp: Annotated[float, 0.001, inf]
     freeze: list[str]
 
 
@@ -113,36 +118,11 @@ class Config:
     train: TrainConfig
 
 
-_INFINITY = float("inf")
-RANGES: dict[tuple[float, float], tuple[str, ...]] = {
-    (0, 1): (
-        *("augment.mosaic", "augment.translate", "augment.saturation", "augment.value"),
-        *("augment.flip_horizontal", "augment.flip_vertical", "schedule.final_lr"),
-        *("train.norm_momentum", "train.ema_decay"),
-    ),
-    (0, 0.99): ("augment.scale",),
-    (0, 0.4): ("augment.hue",),
-    (0, 180): ("augment.degrees",),
-    (0.01, 0.9): ("data.holdout",),
-    (0.01, 16): ("model.scale.depth", "model.scale.width"),
-    (0, 2**32 - 1): ("train.seed",),
-    (0, _INFINITY): (
-        *("train.workers", "train.accumulate_to", "data.store_gb", "augment.min_box_side"),
-        *("loss.box_weight", "loss.class_weight", "loss.dfl_weight"),
-    ),
-    (0.001, _INFINITY): ("train.minutes", "train.clip_norm", "train.ema_ramp"),
-    (1, _INFINITY): (
-        *("train.epochs", "train.batch", "schedule.validate_every", "schedule.patience"),
-        "model.scale.max_channels",
-    ),
-}
-
-
 def parse_span(span: Span) -> tuple[float, bool]:
     """The amount, and whether it is a share of the run rather than a number of epochs."""
     is_share = span.endswith("%")
     amount = float(span.removesuffix("%"))
-    if not 0 <= amount <= (100 if is_share else _INFINITY):
+    if not 0 <= amount <= (100 if is_share else inf):
         raise ValueError(span)
     return (amount / 100 if is_share else amount), is_share
 

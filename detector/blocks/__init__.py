@@ -7,5 +7,3 @@ from detector.blocks.deformable import DeformableConv
 from detector.blocks.ghost import GhostConv
 from detector.blocks.lawds import LAWDS
 from detector.blocks.sppf import SPPF
-
-__all__ = ["CBAM", "LAWDS", "SPPF", "Bottleneck", "C2f", "Conv", "DeformableConv", "GhostConv"]

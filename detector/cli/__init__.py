@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Sequence
 
+from detector import log
 from detector.cli.arguments import parse
 from detector.errors import UserError
 
@@ -28,7 +29,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a class name's letters
-    log = logging.getLogger("detector")
     progress, problems = logging.StreamHandler(sys.stdout), logging.StreamHandler(sys.stderr)
     progress.addFilter(lambda record: record.levelno < logging.WARNING)
     problems.setLevel(logging.WARNING)
@@ -39,8 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         from detector.cli import commands
 
-        arguments.started = started
-        getattr(commands, arguments.command.replace("-", "_"))(arguments)
+        commands.run(arguments, started)
     except (UserError, OSError) as error:
         log.error("\n".join([f"error: {error}", *getattr(error, "__notes__", [])]))
         return 2

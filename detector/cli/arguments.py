@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,79 +19,69 @@ def _natural(text: str) -> int:
     return 0 if text == "0" else _positive(text)
 
 
+_NUMBER, _FILE = {"type": _positive, "metavar": "N"}, {"type": Path, "metavar": "FILE"}
+_REPEATED: dict[str, Any] = {"action": "append", "default": []}
 # Flags that mean the same in several commands.
 _FLAGS: dict[str, dict[str, Any]] = {
-    "--config": {
-        "action": "append",
-        "default": [],
-        "metavar": "NAME|FILE",
-        "help": "model or recipe; repeat to combine",
-    },
+    "--config": {**_REPEATED, "metavar": "NAME|FILE", "help": "model or recipe; repeat to combine"},
     "--data": {"type": Path, "metavar": "PATH", "help": "the dataset's folder, YAML or JSON"},
-    "--weights": {"type": Path, "metavar": "FILE", "help": "a checkpoint or an exported model"},
-    "--plugin": {
-        "action": "append",
-        "default": [],
-        "type": Path,
-        "metavar": "FILE",
-        "help": "your own registered pieces",
-    },
-    "--json": {"type": Path, "metavar": "FILE", "help": "write the result here"},
+    "--weights": {**_FILE, "help": "a checkpoint or an exported model"},
+    "--plugin": {**_REPEATED, **_FILE, "help": "your own registered pieces"},
+    "--json": {**_FILE, "help": "write the result here"},
     "--out": {"type": Path, "metavar": "DIR"},
-    "--imgsz": {"type": _positive, "metavar": "N", "help": "the input's longer side, a multiple of 32"},
+    "--imgsz": {**_NUMBER, "help": "the input's longer side, a multiple of 32"},
     "--device": {"metavar": "D", "help": "cpu, cuda or cuda:N (default: a GPU if there is one)"},
-    "--tile": {"type": _positive, "metavar": "N", "help": "also look at overlapping tiles of N pixels"},
-    "--max-det": {"type": _positive, "metavar": "N", "help": "detections kept per image (default: 300)"},
+    "--tile": {**_NUMBER, "help": "also look at overlapping tiles of N pixels"},
+    "--max-det": {**_NUMBER, "help": "detections kept per image (default: 300)"},
     "--conf": {"type": float, "default": 0.25, "metavar": "X", "help": "lowest score kept (default: 0.25)"},
-    "--epochs": {"type": _positive, "metavar": "N"},
-    "--batch": {"type": _positive, "metavar": "N", "help": "images in a step, over all processes"},
+    "--epochs": _NUMBER,
+    "--batch": {**_NUMBER, "help": "images in a step, over all processes"},
     "--seed": {"type": _natural, "metavar": "N"},
     "--workers": {"type": _natural, "metavar": "N", "help": "loader processes"},
 }
+_TAKE_OVERRIDES = ("train", "summary", "check-data", "ablate")
 
-Add = Callable[..., None]
+
+def _add(parser: Any, *flags: str, **options: Any) -> None:
+    for flag in flags:
+        parser.add_argument(flag, **_FLAGS.get(flag, {}) | options)
 
 
-def _train(add: Add, parser: argparse.ArgumentParser) -> None:
+def _define(command: Callable[[str, str], argparse.ArgumentParser]) -> None:
+    add = partial(_add, parser := command("train", "train a model"))
     add("--config", "--data")
     add("--out", metavar="RUN", help="a new folder for the run")
-    length = parser.add_mutually_exclusive_group()
-    length.add_argument("--epochs", **_FLAGS["--epochs"])
-    length.add_argument("--minutes", type=float, metavar="X", help="fit the whole command into this time")
+    _add(length := parser.add_mutually_exclusive_group(), "--epochs")
+    _add(length, "--minutes", type=float, metavar="X", help="fit the whole command into this time")
     add("--batch", "--imgsz", "--seed", "--device", "--workers")
     add("--weights", help="start from this checkpoint, ours or Ultralytics YOLOv8's")
     add("--resume", type=Path, metavar="RUN", help="go on with an interrupted run")
 
-
-def _evaluate(add: Add, parser: argparse.ArgumentParser) -> None:
-    subject = parser.add_mutually_exclusive_group(required=True)
-    subject.add_argument("--weights", **_FLAGS["--weights"])
-    subject.add_argument("--detections", type=Path, metavar="PATH", help="COCO, VOC, KITTI or YOLO results")
+    add = partial(_add, parser := command("evaluate", "score a model, or anyone's detections"))
+    _add(subject := parser.add_mutually_exclusive_group(required=True), "--weights")
+    _add(subject, "--detections", type=Path, metavar="PATH", help="COCO, VOC, KITTI or YOLO results")
     add("--data", required=True)
     add("--split", help="(default: the one that training validated on)")
     add("--protocol", choices=("coco", "voc07", "voc12", "kitti"), default="coco")
     add("--max-det", help="detections kept per image, and scored by COCO per image and class (default: 300 and 100)")
     add("--imgsz", "--tile", "--device", "--json")
     add("--out", help="write a report here")
-    add("--save", action="append", default=[], choices=("coco", "voc", "kitti"), help="put the detections in --out")
+    add("--save", **_REPEATED, choices=("coco", "voc", "kitti"), help="put the detections in --out")
     add("--multi-label", action=argparse.BooleanOptionalAction, help="several classes a point (default: as trained)")
     add("--robustness", action="store_true", help="also score under changes of brightness and blur")
 
-
-def _export(add: Add, parser: argparse.ArgumentParser) -> None:
+    add = partial(_add, command("export", "write a model for another runtime, checked against PyTorch"))
     add("--weights", required=True, help="a checkpoint")
     add("--format", choices=("onnx", "openvino", "pt2", "tensorrt"), default="onnx")
     add("--out", required=True, metavar="PATH")
     add("--imgsz", nargs="+", help="one side, or a height and a width (default: as trained)")
     add("--fixed", action="store_true", help="one image of exactly that size, rather than any batch and size")
     add("--nms", action="store_true", help="suppress inside the graph, at --conf")
-    add("--conf")
     add("--half", action="store_true", help="float16 weights and arithmetic")
     add("--int8", action="store_true", help="quantise, calibrating on --data")
-    add("--data")
+    add("--conf", "--data")
 
-
-def _predict(add: Add, parser: argparse.ArgumentParser) -> None:
+    add = partial(_add, command("predict", "detect objects in images and video"))
     add("--weights", required=True)
     add("source", nargs="+", metavar="SOURCE", help="image, folder, glob, video, or a camera's number")
     add("--conf", "--max-det", "--imgsz", "--tile", "--device", "--json")
@@ -99,60 +90,41 @@ def _predict(add: Add, parser: argparse.ArgumentParser) -> None:
     add("--cuda-graph", action="store_true", help="replay a checkpoint's model as a CUDA graph")
     add("--out", help="write annotated pictures and videos here")
 
-
-def _summary(add: Add, parser: argparse.ArgumentParser) -> None:
+    add = partial(_add, command("summary", "count a model's parameters and GFLOPs"))
     add("--config", "--imgsz", "--json")
     add("--classes", type=_positive, default=80, metavar="K", help="(default: 80)")
 
-
-def _check_data(add: Add, parser: argparse.ArgumentParser) -> None:
+    add = partial(_add, command("check-data", "count a dataset, and list its problems"))
     add("--data", required=True)
     add("--config", "--imgsz", "--json")
     add("--out", help="write the box-size histogram, a sheet of augmented samples and the problems here")
 
-
-def _split(add: Add, parser: argparse.ArgumentParser) -> None:
+    add = partial(_add, command("split", "make seeded splits that keep copies of a picture together"))
     add("--data", "--out", required=True)
     add("--ratios", type=float, nargs="+", default=[7, 1, 2], metavar="X", help="train, val and test (default: 7 1 2)")
     add("--seed", default=0)
 
-
-def _ablate(add: Add, parser: argparse.ArgumentParser) -> None:
+    add = partial(_add, command("ablate", "train and compare a study's variants over several seeds"))
     add("study", metavar="STUDY", help="a shipped study's name, or a YAML file")
     add("--data", "--out", required=True)
-    add("--seeds", type=_positive, default=3, metavar="N", help="(default: 3)")
+    add("--seeds", **_NUMBER, default=3, help="(default: 3)")
     add("--config", help="a recipe to use in place of the study's")
     add("--epochs", "--batch", "--imgsz", "--workers")
     add("--device", help="(default: every GPU, or else the CPU)")
-
-
-_COMMANDS = {
-    "train": (_train, "train a model"),
-    "evaluate": (_evaluate, "score a model, or anyone's detections"),
-    "export": (_export, "write a model for another runtime, checked against PyTorch"),
-    "predict": (_predict, "detect objects in images and video"),
-    "summary": (_summary, "count a model's parameters and GFLOPs"),
-    "check-data": (_check_data, "count a dataset, and list its problems"),
-    "split": (_split, "make seeded splits that keep copies of a picture together"),
-    "ablate": (_ablate, "train and compare a study's variants over several seeds"),
-}
-_TAKE_OVERRIDES = ("train", "summary", "check-data", "ablate")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("detector", description="Object detection in plain PyTorch.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, (define, summary) in _COMMANDS.items():
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
         epilog = "Any config key can be set as a.b.c=value." if name in _TAKE_OVERRIDES else None
-        command = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+        own = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+        _add(own, "--plugin")
+        return own
 
-        def add(*flags: str, command: argparse.ArgumentParser = command, **options: Any) -> None:
-            for flag in flags:
-                command.add_argument(flag, **_FLAGS.get(flag, {}) | options)
-
-        define(add, command)
-        add("--plugin", dest="plugins")
+    _define(command)
     arguments, rest = parser.parse_known_args(argv)
     takes_overrides = arguments.command in _TAKE_OVERRIDES
     if unknown := [word for word in rest if word.startswith("-") or "=" not in word or not takes_overrides]:

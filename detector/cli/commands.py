@@ -1,137 +1,115 @@
 """From parsed flags to the engine. Each command imports only what it needs."""
 
-import os
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from detector.errors import UserError
-from detector.files import BadFile, write_json
+import detector
+from detector.config import load_config, train_overrides
+from detector.errors import BadFile, UserError
+from detector.files import write_json
 from detector.registry import load_plugins
 from detector.report.tables import to_text
 
-
-def _given(arguments: Namespace, *names: str) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(arguments, name, None)) not in (None, [])}
-
-
-def _options(arguments: Namespace, *handled: str) -> dict[str, Any]:
-    """The flags that were given, but for `handled`. The engine's arguments are named after them."""
-    return _given(arguments, *vars(arguments).keys() - {"command", "started", "overrides", "json", *handled})
-
-
-def _overrides(arguments: Namespace) -> list[str]:
-    flags = _given(arguments, "epochs", "batch", "imgsz", "workers")
-    if "epochs" in flags:
-        flags["minutes"] = "null"
-    return [*(f"train.{name}={value}" for name, value in flags.items()), *arguments.overrides]
-
-
-def _check_json(arguments: Namespace) -> None:
-    """--json may replace an earlier result, but never an input or a folder."""
-    path: Path | None = arguments.json
-    if path is None or not path.exists():
-        return
-    inputs = _given(arguments, "data", "detections", "weights").values()
-    if path.is_dir() or any(own.exists() and os.path.samefile(own, path) for own in inputs):
-        raise BadFile(path, "is a folder or one of the inputs; choose another --json")
-    with open(path, "rb") as file:
-        if not file.read(32).replace(b" ", b"").replace(b"\n", b"").startswith(_OUR_JSON) and path.stat().st_size:
-            raise BadFile(path, "exists, and is not an earlier result; choose another --json")
-
+Flags = dict[str, Any]  # those that were given. The engine's arguments are named after them
 
 _OUR_JSON = (b'{"protocol"', b'{"parameters"', b'{"layout"', b'[{"image"', b"[]", b"{}")
 
 
-def train(arguments: Namespace) -> None:
-    common = {"plugins": arguments.plugins, "started": arguments.started}
-    fixed = _given(arguments, "config", "out", "epochs", "minutes", "batch", "imgsz", "seed", "weights", "overrides")
-    if arguments.resume and fixed:
-        raise UserError(f"A resumed run keeps its own settings; leave out: {', '.join(fixed)}.")
-    if not arguments.resume and not (arguments.data and arguments.out):
+def run(arguments: Namespace, started: float) -> None:
+    flags = {name: value for name, value in vars(arguments).items() if value not in (None, [])}
+    if "json" in flags:
+        _check_json(flags["json"], [flags[name] for name in ("data", "detections", "weights") if name in flags])
+    load_plugins(flags.pop("plugin", ()))
+    command = flags.pop("command").replace("-", "_")
+    globals()[command](flags | {"started": started} if command == "train" else flags)
+
+
+def _check_json(path: Path, inputs: list[Path]) -> None:
+    """--json may replace an earlier result, but never an input or a folder."""
+    if not path.exists():
+        return
+    if path.is_dir() or any(own.exists() and path.samefile(own) for own in inputs):
+        raise BadFile(path, "is a folder or one of the inputs; choose another --json")
+    with open(path, "rb") as file:
+        if path.stat().st_size and not b"".join(file.read(32).split()).startswith(_OUR_JSON):
+            raise BadFile(path, "exists, and is not an earlier result; choose another --json")
+
+
+def _overrides(flags: Flags) -> list[str]:
+    settings = {name: flags.get(name) for name in ("epochs", "batch", "imgsz", "workers")}
+    return [*train_overrides(settings), *flags.get("overrides", ())]
+
+
+def _show(text: str, result: Any, json_file: Path | None) -> None:
+    if json_file:  # first, so that a closed pipe cannot lose it
+        write_json(json_file, result)
+    print(text)
+
+
+def train(flags: Flags) -> None:
+    if "resume" in flags and (fixed := flags.keys() - {"resume", "data", "device", "workers", "started"}):
+        raise UserError(f"A resumed run keeps its own settings; leave out: {', '.join(sorted(fixed))}.")
+    if "resume" not in flags and not {"data", "out"} <= flags.keys():
         raise UserError("Give --data and --out, or --resume RUN.")
-    from detector.engine import train as engine
-
-    options = _given(arguments, "data", "device", "workers") | fixed | common
-    if arguments.resume:
-        engine.resume(arguments.resume, **options)
+    if "resume" in flags:
+        detector.resume(flags.pop("resume"), **flags)
     else:
-        engine.train(**options)
+        detector.train(**flags)
 
 
-def evaluate(arguments: Namespace) -> None:
-    from detector.engine.evaluate import evaluate
+def evaluate(flags: Flags) -> None:
     from detector.report.evaluation import describe
 
-    _check_json(arguments)
-    figures = evaluate(**_options(arguments))
-    if arguments.json:
-        write_json(arguments.json, figures)
-    print(describe(figures))
+    json_file = flags.pop("json", None)
+    figures = detector.evaluate(**flags)
+    _show(describe(figures), figures, json_file)
 
 
-def export(arguments: Namespace) -> None:
-    from detector.engine.export import export
-
-    export(**_options(arguments))
+def export(flags: Flags) -> None:
+    detector.export(**flags)
 
 
-def predict(arguments: Namespace) -> None:
+def predict(flags: Flags) -> None:
+    from detector.engine.predict import predict
     from detector.engine.sources import find_sources
 
-    _check_json(arguments)
-    sources = find_sources(arguments.source, arguments.out)
-    from detector.engine.predict import predict
-    from detector.engine.predictor import load
-
-    predict(load(**_options(arguments, "source", "out")), sources, arguments.json, arguments.out)
+    json_file, out = flags.pop("json", None), flags.pop("out", None)
+    sources = find_sources(flags.pop("source"), out)
+    predict(detector.load(**flags), sources, json_file, out)
 
 
-def summary(arguments: Namespace) -> None:
-    from detector.config import load_config
-
-    _check_json(arguments)
-    config = load_config(arguments.config, _overrides(arguments))
+def summary(flags: Flags) -> None:
     from detector.model import Detector
     from detector.model.cost import stage_costs
 
-    load_plugins(arguments.plugins)
+    config = load_config(flags.get("config", ()), _overrides(flags))
     imgsz = config.train.imgsz
-    costs = stage_costs(Detector(config.model, arguments.classes, initialise=False), imgsz, imgsz)
-    title = f"GFLOPs at {imgsz}"
-    print(to_text([{"stage": name, "parameters": own.parameters, title: own.gflops} for name, own in costs.items()]))
-    if arguments.json:
-        total, stages = costs.pop("total"), {name: cost._asdict() for name, cost in costs.items()}
-        write_json(arguments.json, total._asdict() | {"imgsz": imgsz, "stages": stages})
+    costs = stage_costs(Detector(config.model, flags["classes"], initialise=False), imgsz, imgsz)
+    table = [{"stage": name, "parameters": n, f"GFLOPs at {imgsz}": gflops} for name, (n, gflops) in costs.items()]
+    stages = {name: cost._asdict() for name, cost in costs.items()}
+    _show(to_text(table), stages.pop("total") | {"imgsz": imgsz, "stages": stages}, flags.get("json"))
 
 
-def check_data(arguments: Namespace) -> None:
-    from detector.config import load_config
-    from detector.data.dataset import Dataset
+def check_data(flags: Flags) -> None:
     from detector.engine.check_data import check_data, describe
 
-    _check_json(arguments)
-    load_plugins(arguments.plugins)
-    report = check_data(Dataset(arguments.data), load_config(arguments.config, _overrides(arguments)), arguments.out)
-    if arguments.json:
-        write_json(arguments.json, report)
-    print(describe(report))
+    report = check_data(flags["data"], load_config(flags.get("config", ()), _overrides(flags)), flags.get("out"))
+    _show(describe(report), report, flags.get("json"))
     if report["refusal"]:
         raise UserError(f"Training would be refused.\n{report['refusal']}")
 
 
-def split(arguments: Namespace) -> None:
-    from detector.data.dataset import Dataset
+def split(flags: Flags) -> None:
     from detector.engine.split import split_dataset
 
-    load_plugins(arguments.plugins)
-    sizes = split_dataset(Dataset(arguments.data), arguments.ratios, arguments.out, arguments.seed)
-    print(to_text([{"split": name, "images": size} for name, size in sizes.items()]))
-    print(f"Train on these lists with --data {arguments.out}")
+    print(to_text([{"split": name, "images": size} for name, size in split_dataset(**flags).items()]))
+    print(f"Train on these lists with --data {flags['out']}")
 
 
-def ablate(arguments: Namespace) -> None:
+def ablate(flags: Flags) -> None:
     from detector.engine.ablate import ablate
+    from detector.engine.study import load_study
 
-    options = _given(arguments, "study", "data", "out", "seeds", "device")
-    ablate(recipes=arguments.config, overrides=_overrides(arguments), plugins=arguments.plugins, **options)
+    study = load_study(flags["study"], flags.get("config", ()))
+    ablate(study, flags["data"], flags["out"], flags["seeds"], _overrides(flags), flags.get("device"))

@@ -16,37 +16,25 @@ from detector.records import Boxes, Images, Problem, Split
 MIN_IMAGES = 500  # a smaller split is indexed in a blink
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "detector"
-
-
 def cached(identity: str, sources: Sequence[str], build: Callable[[], Split], settings: object = None) -> Split:
     """`build()`, or its earlier result if `settings`, the `sources` and the split's images are as they were."""
-    path = cache_folder() / f"{hashlib.sha256(os.fsencode(identity)).hexdigest()[:32]}.npz"
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "detector"
+    path = folder / f"{hashlib.sha256(os.fsencode(identity)).hexdigest()[:32]}.npz"
     readers = sorted(map(str, Path(__file__).parent.rglob("*.py")))
     stamp = _stamp([*sources, *readers]) + hashlib.sha256(ascii(settings).encode()).hexdigest()
-    with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(path) as saved:
-        notes = json.loads(saved["notes"].tobytes())
-        if notes["sources"] == stamp:
-            images = Images(*(saved[f"images.{name}"] for name in Images._fields))
-            if notes["images"] == _stamp(images.file.tolist()):
-                boxes = Boxes(*(saved[f"boxes.{name}"] for name in Boxes._fields))
-                return Split(notes["classes"], images, boxes, [Problem(*problem) for problem in notes["problems"]])
+    with suppress(OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile), np.load(path) as saved:
+        notes, *columns = saved.values()
+        sources_then, images_then, classes, problems = json.loads(notes.tobytes())
+        images, boxes = Images(*columns[: len(Images._fields)]), columns[len(Images._fields) :]
+        if sources_then == stamp and images_then == _stamp(images.file.tolist()):
+            return Split(classes, images, Boxes(*boxes), [Problem(*problem) for problem in problems])
     split = build()
     # What mends an error, such as a folder of images arriving, may be nothing that the stamps cover.
-    if len(split) >= MIN_IMAGES and all(problem.severity != "error" for problem in split.problems):
-        with suppress(OSError):  # a read-only home only makes the next start slower
-            _save(path, split, stamp)
+    if len(split) >= MIN_IMAGES and not split.errors:
+        notes = json.dumps([stamp, _stamp(split.images.file.tolist()), split.classes, split.problems]).encode()
+        with suppress(OSError), replacing(path) as scratch:  # a read-only home only makes the next start slower
+            np.savez(scratch, np.frombuffer(notes, np.uint8), *split.images, *split.boxes)
     return split
-
-
-def _save(path: Path, split: Split, stamp: str) -> None:
-    images = _stamp(split.images.file.tolist())
-    notes = {"sources": stamp, "images": images, "classes": split.classes, "problems": split.problems}
-    arrays = {f"images.{name}": column for name, column in split.images._asdict().items()}
-    arrays |= {f"boxes.{name}": column for name, column in split.boxes._asdict().items()}
-    with replacing(path) as scratch:
-        np.savez(scratch, notes=np.frombuffer(json.dumps(notes).encode(), np.uint8), **arrays)
 
 
 def _stamp(files: Iterable[str]) -> str:

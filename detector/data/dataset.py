@@ -1,7 +1,8 @@
 """Opening whatever `--data` points at, including dataset files that merge sources and map classes."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,12 +14,13 @@ import numpy as np
 from detector.data import formats
 from detector.data.folders import NotFound
 from detector.data.index import Layout, numbered, sorted_names
-from detector.errors import UserError, abridge, suggest
-from detector.files import BadFile, PathLike, bulk_allocation, read_lines, read_yaml
-from detector.records import ANY_CLASS, Kind, Problem, Split, stack
+from detector.errors import BadFile, UserError, abridge, suggest
+from detector.files import PathLike, bulk_allocation, read_lines, read_yaml
+from detector.records import ANY_CLASS, Kind, Problem, Split, first_of_each, stack
 from detector.registry import PIECES
 
 DATASET_FILE = "dataset.yaml"
+_EXPECTED = "Expected VOC (XML files), COCO (a JSON), YOLO (data.yaml, or images/ and labels/) or KITTI (label_2/)."
 _KEYS = ("sources", "rename", "drop", "ignore", "lists")
 
 
@@ -70,10 +72,7 @@ class Dataset:
         if len(usable) < len(splits):
             notes.append(Problem("warning", "split with no labels, left out", str(self.path)))
         joined = join(usable)
-        if len(usable) > 1:
-            keep = np.zeros(len(joined), bool)
-            keep[np.unique(joined.images.file, return_index=True)[1]] = True
-            joined = joined.take(keep)
+        joined = joined.take(first_of_each(joined.images.file)) if len(usable) > 1 else joined
         return replace(joined, problems=list(dict.fromkeys([*joined.problems, *notes])))
 
 
@@ -89,10 +88,8 @@ def join(splits: Sequence[Split]) -> Split:
         return splits[0]
     classes = shared_classes(splits)
     splits = [split.with_classes(classes) for split in splits]
-    offsets = np.cumsum([0, *map(len, splits)])
-    boxes = [
-        split.boxes._replace(image=split.boxes.image + start) for split, start in zip(splits, offsets, strict=False)
-    ]
+    starts = np.cumsum([0, *map(len, splits[:-1])])
+    boxes = [own.boxes._replace(image=own.boxes.image + start) for own, start in zip(splits, starts, strict=True)]
     problems = [problem for split in splits for problem in split.problems]
     return Split(classes, stack([split.images for split in splits]), stack(boxes), problems)
 
@@ -112,12 +109,7 @@ def _recognise(path: Path) -> Layout:
     for reader in reversed(PIECES["reader"].values()):
         if layout := reader(path):
             return layout
-    raise BadFile(
-        path,
-        "no dataset was recognised here. Expected VOC (Annotations/*.xml, or XML beside the images), COCO (an "
-        "annotation JSON), YOLO (data.yaml, or images/ and labels/) or KITTI (label_2/). "
-        "A plugin's reader needs --plugin FILE.",
-    )
+    raise BadFile(path, f"no dataset was recognised here. {_EXPECTED} A plugin's reader needs --plugin FILE.")
 
 
 def _read_dataset_file(path: Path, parents: tuple[Path, ...]) -> Layout | None:
@@ -135,23 +127,21 @@ def _read_dataset_file(path: Path, parents: tuple[Path, ...]) -> Layout | None:
         if not isinstance(value, expected) or not value or not all(isinstance(item, str) for item in items):
             raise BadFile(file, f"`{key}` must be {'a mapping' if expected is dict else 'a list'} of names")
     sources = [Dataset(file.parent / Path(source).expanduser(), parents) for source in content["sources"]]
-    mapped = partial(_map_classes, file, content, sources)
-    if "lists" in content:
-        lists = {name: file.parent / listing for name, listing in content["lists"].items()}
-        return Layout("merged", {name: lambda own=own: mapped(_listed(sources, own)) for name, own in lists.items()})  # type: ignore[misc]
-    parts: dict[str, list[tuple[Dataset, str]]] = {}
+    splits = _merged_splits(sources) if "lists" not in content else {}
+    for name, listing in content.get("lists", {}).items():
+        splits[name] = partial(_listed, sources, file.parent / listing)
+    return Layout("merged", {name: partial(_map_classes, file, content, sources, own) for name, own in splits.items()})
+
+
+def _merged_splits(sources: list[Dataset]) -> dict[str, Callable[[], Split]]:
+    parts = defaultdict(list)
     for source in sources:
-        roles = {source.train_name: "train", source.val_name: "val"}
         if source.train_name is None and source.val_name is None:
             raise BadFile(source.path, f"has no training or validation split to merge, only {abridge(source.names)}")
-        for name in source.names:
-            if role := roles.get(name, name if name == "test" else None):
-                parts.setdefault(role, []).append((source, name))
-
-    def load(name: str) -> Split:
-        return mapped(join([source.split(own) for source, own in parts[name]]))
-
-    return Layout("merged", {name: partial(load, name) for name in parts})
+        roles = {"test": "test", source.train_name: "train", source.val_name: "val"}
+        for name in filter(roles.__contains__, source.names):
+            parts[roles[name]].append(partial(source.split, name))
+    return {role: partial(lambda loaders: join([load() for load in loaders]), own) for role, own in parts.items()}
 
 
 def _listed(sources: list[Dataset], listing: Path) -> Split:
@@ -164,28 +154,22 @@ def _listed(sources: list[Dataset], listing: Path) -> Split:
     return pool.take(np.array([file in wanted for file in files], bool))
 
 
-def _map_classes(file: Path, content: Mapping[str, Any], sources: list[Dataset], split: Split) -> Split:
-    drop, ignore = content.get("drop", []), content.get("ignore", [])
+def _map_classes(file: Path, content: Mapping[str, Any], sources: list[Dataset], load: Callable[[], Split]) -> Split:
+    split, drop, ignore = load(), content.get("drop", []), content.get("ignore", [])
     renamed: dict[str, str | None] = content.get("rename", {}) | dict.fromkeys([*drop, *ignore])
-    if not renamed:
-        return split
     if unknown := renamed.keys() - split.classes.keys():  # they may still be in another split
-        known = {name for source in sources for own in source.names for name in source.split(own).classes}
+        known = {name for source in sources for name in source.classes()}
         for name in sorted(unknown - known):
-            raise UserError(f"{file}: no source has a class '{name}'. {suggest(name, known)}")
-
-    def boxes_of(names: list[str]) -> np.ndarray:
-        return np.isin(split.boxes.classes, [index for index, name in enumerate(split.classes) if name in names])
-
-    region, dropped = boxes_of(ignore), int(boxes_of(drop).sum())
-    boxes = split.boxes._replace(
-        classes=np.where(region, ANY_CLASS, split.boxes.classes),
-        kind=np.where(region, Kind.DONT_CARE, split.boxes.kind),
-    )
-    notes = [Problem("warning", "classes dropped as asked", str(file), 0, f"{dropped} boxes of {abridge(drop)}")]
-    split = replace(split, boxes=boxes, problems=split.problems + notes * bool(dropped))
+            raise BadFile(file, f"no source has a class '{name}'. {suggest(name, known)}")
+    boxes, problems = split.boxes, list(split.problems)
+    region, dropped = (np.isin(boxes.classes, np.flatnonzero(np.isin(split.names, own))) for own in (ignore, drop))
+    if dropped.any():
+        detail = f"{dropped.sum()} boxes of {abridge(drop)}"
+        problems.append(Problem("warning", "classes dropped as asked", str(file), 0, detail))
+    numbers, kinds = np.where(region, ANY_CLASS, boxes.classes), np.where(region, Kind.DONT_CARE, boxes.kind)
     classes: dict[str, int] = {}
     for name, id in split.classes.items():
         if (new_name := renamed.get(name, name)) is not None:
             classes.setdefault(new_name, id)
-    return split.with_classes(classes, renamed)
+    changed = boxes._replace(classes=numbers, kind=kinds) if renamed else boxes
+    return replace(split, boxes=changed, problems=problems).with_classes(classes, renamed)

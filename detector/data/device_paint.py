@@ -1,80 +1,62 @@
 """Painting a whole batch of plans on the device that trains, from a store kept there."""
 
-import logging
-from typing import NamedTuple
+import math
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from detector import log
 from detector.data.images import PAD_VALUE
 from detector.data.loader import Batches, Request
+from detector.data.store import ImageStore
 from detector.structures import Batch, Targets
-
-log = logging.getLogger("detector")
 
 _TILES = 4
 _SHARE_OF_FREE_MEMORY = 0.5
 
 
-class Plans(NamedTuple):
-    starts: Tensor  # (B, 4) each tile's first pixel in the store
-    sizes: Tensor  # (B, 4, 2) its width and height
-    inverses: Tensor  # (B, 4, 2, 3) from the output to the tile
-    gains: Tensor  # (B, 3)
-    targets: Targets
+def plan_batch(source: Batches, request: Request) -> tuple[list[Tensor], Targets]:
+    """The loader's half: the tensors that `paint_batch` takes, and the targets. No pixels."""
+    store, plans = source.store, [plan for plan, _ in source.draws(request)]
+    images = np.stack([np.resize(plan.images, _TILES) for plan in plans])  # a single tile is repeated
+    matrices = np.stack([np.resize(plan.matrices, (_TILES, 2, 3)) for plan in plans])
+    linear, gains = np.linalg.inv(matrices[..., :2]), np.stack([plan.gains for plan in plans])
+    inverses = np.concatenate([linear, -linear @ matrices[..., 2:]], -1)
+    numbers = [torch.from_numpy(own).float() for own in (store.sizes[images], inverses, gains)]
+    targets = source.pack([plan.labels for plan in plans], (request.size, request.size))
+    return [torch.from_numpy(store.starts[images] // 3), *numbers], targets
 
 
-class PlanBatches:
-    """The loader's half: plans and targets, and no pixels."""
-
-    def __init__(self, source: Batches) -> None:
-        self.source = source
-
-    def __call__(self, request: Request) -> Plans:
-        store, plans = self.source.store, [plan for plan, _ in self.source.draws(request)]
-        images = np.stack([np.resize(plan.images, _TILES) for plan in plans])  # a single tile is repeated
-        matrices = np.stack([np.resize(plan.matrices, (_TILES, 2, 3)) for plan in plans])
-        linear = np.linalg.inv(matrices[..., :2])
-        inverses = np.concatenate([linear, -linear @ matrices[..., 2:]], -1)
-        numbers = (
-            torch.from_numpy(own).float()
-            for own in (store.sizes[images], inverses, np.stack([plan.gains for plan in plans]))
-        )
-        targets = self.source.pack([plan.labels for plan in plans], (request.size, request.size))
-        return Plans(torch.from_numpy(store.starts[images] // 3), *numbers, targets)  # type: ignore[call-arg,arg-type]
+def why_not_on_device(source: Batches, device: torch.device) -> str | None:
+    room = torch.cuda.mem_get_info(device)[0] * _SHARE_OF_FREE_MEMORY if device.type == "cuda" else math.inf
+    if source.augmentations:
+        return "augment.extra works on painted images"
+    return "the images don't fit there" if source.store.pixels is None or source.store.bytes > room else None
 
 
 class DevicePainter:
-    def __init__(self, source: Batches, device: torch.device) -> None:
-        assert source.store.pixels is not None
-        self.pixels, self.plan = source.store.pixels.to(device).view(-1, 3), PlanBatches(source)
-        self._paint = paint_batch
+    def __init__(self, store: ImageStore, device: torch.device, compiled: bool = False) -> None:
+        assert store.pixels is not None
+        self.pixels = store.pixels.to(device).view(-1, 3)
+        self.paint = torch.compile(paint_batch, dynamic=False) if compiled else paint_batch
 
-    @classmethod
-    def if_possible(cls, source: Batches, device: torch.device) -> "DevicePainter | None":
-        room = torch.cuda.mem_get_info(device)[0] * _SHARE_OF_FREE_MEMORY if device.type == "cuda" else float("inf")
-        if source.store.pixels is not None and source.store.bytes <= room and not source.augmentations:
-            return cls(source, device)
-        cause = "augment.extra works on painted images" if source.augmentations else "the images don't fit there"
-        log.warning("Painting in the loader, not on the device: %s.", cause)
-        return None
-
-    def compile(self) -> None:
-        self._paint = torch.compile(paint_batch, dynamic=False)
-
-    def paint(self, plans: Plans, size: int) -> Batch:
-        on_device = (tensor.to(self.pixels.device, non_blocking=True) for tensor in plans[:4])
+    def __call__(self, tensors: list[Tensor], targets: Targets, size: int) -> Batch:
+        on_device = [tensor.to(self.pixels.device, non_blocking=True) for tensor in tensors]
         try:
-            return Batch(self._paint(self.pixels, size, *on_device), plans.targets)
+            return Batch(self.paint(self.pixels, size, *on_device), targets)
         except torch._dynamo.exc.TorchDynamoException:
             log.warning("Compiling the painter failed, so it goes on without.")
-            self._paint = paint_batch
-            return self.paint(plans, size)
+            self.paint = paint_batch
+            return self(tensors, targets, size)
 
 
 def paint_batch(pixels: Tensor, size: int, starts: Tensor, sizes: Tensor, inverses: Tensor, gains: Tensor) -> Tensor:
-    """(B, size, size, 3) uint8. Each output pixel finds the tile that it lies in, and samples it bilinearly."""
+    """(B, size, size, 3) uint8. Each output pixel finds the tile that it lies in, and samples it bilinearly.
+
+    Each tile has its first pixel in `starts` (B, 4), its width and height in `sizes` (B, 4, 2), and the matrix from
+    the output to it in `inverses` (B, 4, 2, 3). `gains` is (B, 3).
+    """
     centres = torch.arange(size, device=pixels.device) + 0.5
     x = y = width = height = centres.new_ones(len(starts), size, size)
     start = torch.full_like(x, -1, dtype=torch.int64)
@@ -89,16 +71,15 @@ def paint_batch(pixels: Tensor, size: int, starts: Tensor, sizes: Tensor, invers
 
     def row(at: Tensor) -> Tensor:
         first = start.clamp(min=0) + at.long() * width.long()
-        return (
-            pixels[first + x.floor().long()].float().lerp(pixels[first + x.ceil().long()].float(), x.frac()[..., None])
-        )
+        left, right = pixels[first + x.floor().long()], pixels[first + x.ceil().long()]
+        return left.float().lerp(right.float(), x.frac()[..., None])
 
     colours = torch.where(start[..., None] >= 0, row(y.floor()).lerp(row(y.ceil()), y.frac()[..., None]), PAD_VALUE)
     return _shift_colours(colours, gains).round().to(torch.uint8)
 
 
 def _shift_colours(rgb: Tensor, gains: Tensor) -> Tensor:
-    """`colour.shift_colours` for (B, H, W, 3) floats from 0 to 255, without its 8-bit steps."""
+    """`paint.shift_colours` for (B, H, W, 3) floats from 0 to 255, without its 8-bit steps."""
     hue_shift, saturation_gain, value_gain = gains[:, None, None].unbind(-1)
     (red, green, blue), value = rgb.unbind(-1), rgb.amax(-1)
     chroma = value - rgb.amin(-1)

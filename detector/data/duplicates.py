@@ -9,7 +9,7 @@ import cv2
 import numpy as np
 
 from detector.data.images import read_image
-from detector.files import BadFile
+from detector.errors import BadFile
 
 SIMILARITY = 0.9  # the cosine between two signatures from which they count as one picture
 

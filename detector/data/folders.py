@@ -6,14 +6,11 @@ import unicodedata
 from collections.abc import Collection, Iterator
 from pathlib import Path, PurePosixPath
 
-from detector.files import BadFile, PathLike
+from detector.errors import BadFile
+from detector.files import PathLike
 
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-    "trainval": "trainval",
-}
+SPLIT_NAMES = {name: name for name in ("train", "val", "test", "trainval")}
+SPLIT_NAMES |= {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
 UNSPLIT = "train"  # the name of the one split of a dataset that has none
 
 
@@ -40,17 +37,18 @@ def subfolder(folder: PathLike, *names: str) -> Path | None:
 
 
 def list_files(folder: PathLike, suffixes: Collection[str], recursive: bool = False) -> list[str]:
-    return list(_walk(os.fspath(folder), suffixes, recursive, set()))
+    visited = set()
 
+    def walk(folder: PathLike) -> Iterator[str]:
+        visited.add(os.path.realpath(folder))
+        for entry in entries(folder):
+            if not entry.is_dir():
+                if entry.name[entry.name.rfind(".") :].lower() in suffixes:
+                    yield entry.path
+            elif recursive and os.path.realpath(entry) not in visited:  # a link may lead back up
+                yield from walk(entry.path)
 
-def _walk(folder: str, suffixes: Collection[str], recursive: bool, visited: set[str]) -> Iterator[str]:
-    visited.add(os.path.realpath(folder))
-    for entry in entries(folder):
-        if not entry.is_dir():
-            if entry.name[entry.name.rfind(".") :].lower() in suffixes:
-                yield entry.path
-        elif recursive and os.path.realpath(entry) not in visited:  # a link may lead back up
-            yield from _walk(entry.path, suffixes, recursive, visited)
+    return list(walk(folder))
 
 
 def name_key(name: str) -> str:

@@ -9,7 +9,8 @@ import cv2
 import numpy as np
 from PIL import ExifTags, Image
 
-from detector.files import BadFile, PathLike, read_bytes
+from detector.errors import BadFile
+from detector.files import PathLike, read_bytes
 from detector.schema import SIZE_STEP
 
 SUFFIXES = frozenset({".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".avif"})

@@ -1,20 +1,22 @@
 """What a reader returns, and how it becomes a `Split`: sizes from the images' headers, boxes in pixels."""
 
 import math
+import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from detector.data.folders import name_key
 from detector.data.images import UPRIGHT, Header, read_header, read_image
-from detector.files import BadFile
+from detector.errors import BadFile
 from detector.records import ANY_CLASS, Boxes, Images, Kind, Problem, Split, areas
 
-MAX_BOXES_PER_IMAGE = 10_000
+MAX_BOXES_PER_IMAGE, MAX_LABEL_BYTES = 10_000, 1 << 24
 BAD_IMAGE, BAD_SIZE, BAD_LABELS = "unreadable image", "unreadable image of unknown size", "unreadable labels"
 
 
@@ -50,13 +52,15 @@ class Record:
     def fail(self, kind: str, error: BadFile) -> None:
         self.problems.append(Problem("error", kind, error.file, error.line, error.cause, self.image))
 
-    @contextmanager
-    def catching(self) -> Iterator[None]:
-        """Note a bad label file and go on, so that one pass finds them all."""
+    def read_labels(self, parse: Callable[[Self], Iterable[Box]]) -> Self:
+        """Take the boxes of the image's own label file. A bad file is noted, so that one pass finds them all."""
         try:
-            yield
+            if os.path.isfile(self.label_file) and os.path.getsize(self.label_file) > MAX_LABEL_BYTES:
+                raise BadFile(self.label_file, f"larger than the limit of {MAX_LABEL_BYTES:,} bytes for one image")
+            self.boxes.extend(parse(self))
         except BadFile as error:
             self.fail(BAD_LABELS, error)
+        return self
 
 
 class Layout(NamedTuple):
@@ -68,8 +72,24 @@ class Layout(NamedTuple):
     val: str | None = None
 
 
+def declared_size(*sides: Any) -> tuple[int, int] | None:
+    """The width and height that a label file gives, if they can be an image's."""
+    try:
+        width, height = (round(float(side)) for side in sides)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return (width, height) if 0 < width < 2**31 and 0 < height < 2**31 else None
+
+
 def numbered(names: Iterable[str]) -> dict[str, int]:
     return {name: index for index, name in enumerate(names)}
+
+
+def distinct_names(names: Mapping[Any, str]) -> dict[Any, str]:
+    """Class names by id, tidied. One that is empty or used twice gets its id added."""
+    names = {id: name_key(name.strip()) for id, name in names.items()}
+    uses = Counter(names.values())
+    return {id: name if uses[name] == 1 and name else f"{name} ({id})".strip() for id, name in names.items()}
 
 
 def sorted_names(names: Iterable[str]) -> list[str]:
@@ -96,20 +116,16 @@ def build_split(
         classes = numbered(sorted_names(box.name for box in boxes if box.kind != Kind.DONT_CARE))
     position = numbered(classes)
     labels = np.array([ANY_CLASS if box.kind == Kind.DONT_CARE else position[box.name] for box in boxes], np.int64)
-    files, label_files = (
-        np.array([getattr(record, key) for record in records], str) for key in ("image", "label_file")
-    )
-    return Split(
-        dict(classes),
-        Images(files, label_files, _ids(records), sizes),
-        Boxes(image, xyxy, labels, kind.astype(np.uint8), box_area, area, truncation, occlusion, line.astype(np.int64)),
-        [*problems, *(problem for record in records for problem in record.problems)],
-    )
+    kind, line = kind.astype(np.uint8), line.astype(np.int64)
+    columns = Boxes(image, xyxy, labels, kind, box_area, area, truncation, occlusion, line)
+    problems = [*problems, *(problem for record in records for problem in record.problems)]
+    return Split(dict(classes), _images(records, sizes), columns, problems)
 
 
-def _ids(records: list[Record]) -> np.ndarray:
-    ids = [record.id for record in records]
-    return np.array(ids, np.int64 if all(type(own) is int and abs(own) < 2**63 for own in ids) else str)
+def _images(records: list[Record], sizes: np.ndarray) -> Images:
+    files, label_files = [record.image for record in records], [record.label_file for record in records]
+    id_type = np.int64 if all(type(record.id) is int and abs(record.id) < 2**63 for record in records) else str
+    return Images(np.array(files, str), np.array(label_files, str), np.array([r.id for r in records], id_type), sizes)
 
 
 def _measure(record: Record) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """Training batches. Each is a function of (seed, epoch, sample), so the number of workers changes nothing."""
 
 import signal
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from detector.data.paint import paint
 from detector.data.store import ImageStore
 from detector.errors import UserError
 from detector.records import Split
-from detector.schema import AugmentConfig
+from detector.schema import Config
 from detector.structures import Batch, Labels, Sample, Targets
 
 Pack = Callable[[Sequence[Labels], tuple[int, int]], Targets]  # labels, and the images' height and width
@@ -31,26 +32,19 @@ class Request(NamedTuple):
     mosaic: bool
 
 
-class Batches(Dataset[Any]):
+Answer = Callable[[Request], Any]
+
+
+class Batches:
     """`batches[request]` is this process's share of one step's batch.
 
     Every batch is full, so that shapes stay the same: an epoch's last wraps round to its first images.
     """
 
-    def __init__(
-        self,
-        split: Split,
-        store: ImageStore,
-        config: AugmentConfig,
-        pack: Pack,
-        batch: int,
-        seed: int,
-        rank: int = 0,
-        world: int = 1,
-    ) -> None:
-        self.store, self.planner, self.pack, self.seed = store, Planner(split, store.sizes, config), pack, seed
-        self.batch, self.own_slots = batch, range(rank, batch, world)
-        self.steps = -(-len(store) // batch)
+    def __init__(self, split: Split, store: ImageStore, config: Config, pack: Pack, slots: range) -> None:
+        """`slots` are this process's places in a batch of `slots.stop` images."""
+        self.store, self.planner, self.pack = store, Planner(split, store.sizes, config.augment), pack
+        self.seed, self.slots, self.steps = config.train.seed, slots, -(-len(store) // slots.stop)
         self._order: tuple[int, np.ndarray] = (-1, np.empty(0))
         self._build_augmentations()
 
@@ -59,7 +53,7 @@ class Batches(Dataset[Any]):
         return Batch(images, self.pack(labels, (request.size, request.size)))
 
     def samples(self, request: Request) -> tuple[torch.Tensor, list[Labels]]:
-        images = np.empty((len(self.own_slots), request.size, request.size, 3), np.uint8)
+        images = np.empty((len(self.slots), request.size, request.size, 3), np.uint8)
         labels = [self._sample(*draw, request, out) for draw, out in zip(self.draws(request), images, strict=True)]
         return torch.from_numpy(images), labels
 
@@ -68,25 +62,18 @@ class Batches(Dataset[Any]):
         if self._order[0] != request.epoch:
             rng = np.random.default_rng([self.seed, request.epoch, _ORDER])
             self._order = request.epoch, rng.permutation(len(self.store))
-        for slot in self.own_slots:
-            position = request.step * self.batch + slot
+        for slot in self.slots:
+            position = request.step * self.slots.stop + slot
             rng = np.random.default_rng([self.seed, request.epoch, _SAMPLE, position])
-            yield (
-                self.planner.plan(self._order[1][position % len(self.store)], request.size, request.mosaic, rng),
-                rng,
-            )
+            image = self._order[1][position % len(self.store)]
+            yield self.planner.plan(image, request.size, request.mosaic, rng), rng
 
     def _sample(self, plan: Plan, rng: np.random.Generator, request: Request, out: np.ndarray) -> Labels:
-        def painted(plan: Plan, image: np.ndarray) -> Sample:
-            paint(plan, self.store, image)
-            return Sample(image, plan.labels)
-
         def another() -> Sample:
-            return painted(
-                self.planner.plan(int(rng.integers(len(self.store))), request.size, True, rng), np.empty_like(out)
-            )
+            other = self.planner.plan(int(rng.integers(len(self.store))), request.size, True, rng)
+            return paint(other, self.store, np.empty_like(out))
 
-        sample = painted(plan, out)
+        sample = paint(plan, self.store, out)
         for augmentation in self.augmentations if request.mosaic else ():
             sample = augmentation(sample, another, rng)
         if sample.image is not out:
@@ -94,9 +81,8 @@ class Batches(Dataset[Any]):
         return sample.labels
 
     def _build_augmentations(self) -> None:
-        self.augmentations = [
-            registry.build("augmentation", spec, "augment.extra") for spec in self.planner.config.extra
-        ]
+        specs = self.planner.config.extra
+        self.augmentations = [registry.build("augmentation", spec, "augment.extra") for spec in specs]
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker can only make a plugin's objects after it has run the plugin's file.
@@ -111,7 +97,7 @@ class Batches(Dataset[Any]):
 class _Answers(Dataset[Any]):
     """Pairs each result with its request, and hands a user's error back whole rather than as a traceback."""
 
-    def __init__(self, answer: Callable[[Request], Any]) -> None:
+    def __init__(self, answer: Answer) -> None:
         self.answer = answer
 
     def __getitem__(self, request: Request) -> tuple[Request, Any]:
@@ -126,25 +112,27 @@ def _start_worker(_: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the main process decides how to stop
 
 
-def load(
-    answer: Callable[[Request], Any],
-    requests: Iterable[Request],
-    workers: int,
-    pin: bool = False,
-    start: str | None = None,
-) -> Generator[tuple[Request, Any], None, None]:
-    """Answer requests in order, ahead of time in `workers` processes, started by the method `start`."""
-    loader = DataLoader(
-        _Answers(answer),
-        batch_size=None,
-        sampler=requests,
-        num_workers=workers,
-        pin_memory=pin,
-        worker_init_fn=_start_worker,
-        multiprocessing_context=start,
-        generator=torch.Generator(),  # leaves the global stream alone
-    )
-    for request, result in loader:
-        if isinstance(result, UserError):
-            raise result
-        yield request, result
+def load(answer: Answer, requests: Iterable[Request], workers: int, **options: Any) -> Generator[Any, None, None]:
+    """Answer requests in order, ahead of time in `workers` processes. `options` are DataLoader's."""
+    options |= {"num_workers": workers, "worker_init_fn": _start_worker}
+    own_randomness = torch.Generator()  # or it would draw from the global stream
+    loader = DataLoader(_Answers(answer), None, sampler=requests, generator=own_randomness, **options)
+    try:
+        for request, result in _start(loader):
+            if isinstance(result, UserError):
+                raise result
+            yield request, result
+    except (ConnectionError, EOFError, FileNotFoundError, RuntimeError) as error:
+        # The first three mean that a worker died as it handed a batch over. PyTorch has no type for other deaths.
+        if not workers or (isinstance(error, RuntimeError) and "DataLoader worker (pid" not in str(error)):
+            raise
+        raise UserError("A loader process died. If memory ran out, fewer --workers need less.") from error
+
+
+def _start(loader: DataLoader[Any]) -> Iterator[Any]:
+    """PyTorch raises a worker's death from a signal handler, in the midst of anything. Without that, `next` does."""
+    if not hasattr(signal, "SIGCHLD") or threading.current_thread() is not threading.main_thread():
+        return iter(loader)
+    handler, results = signal.getsignal(signal.SIGCHLD), iter(loader)
+    signal.signal(signal.SIGCHLD, handler or signal.SIG_DFL)
+    return results

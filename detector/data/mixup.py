@@ -23,6 +23,5 @@ class MixUp:
         if rng.random() >= self.probability:
             return sample
         other, share = another(), rng.beta(self.alpha, self.alpha)
-        return Sample(
-            cv2.addWeighted(sample.image, share, other.image, 1 - share, 0), stack([sample.labels, other.labels])
-        )
+        blend = cv2.addWeighted(sample.image, share, other.image, 1 - share, 0)
+        return Sample(blend, stack([sample.labels, other.labels]))

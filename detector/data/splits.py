@@ -12,8 +12,7 @@ from detector.data.clean import clean, refuse_errors
 from detector.data.dataset import Dataset, shared_classes
 from detector.data.duplicates import group_copies, signatures
 from detector.data.folders import NotFound
-from detector.errors import UserError, abridge
-from detector.files import BadFile
+from detector.errors import BadFile, UserError, abridge
 from detector.records import Kind, Problem, Split, rows
 from detector.schema import DataConfig
 
@@ -29,6 +28,13 @@ class TrainingData(NamedTuple):
     train_keys: list[str]  # see image_keys
     val_keys: list[str]
     problems: list[Problem]
+
+    def fingerprint(self) -> str:
+        """Changes with any image or label, and not with the dataset's place."""
+        digest = hashlib.sha256(ascii((self.train.names, self.train_keys, self.val_keys)).encode())
+        for boxes in (self.train.boxes, self.val.boxes):
+            digest.update(b"".join(own.tobytes() for own in (boxes.image, boxes.xyxy, boxes.classes, boxes.kind)))
+        return digest.hexdigest()
 
 
 def choose_splits(dataset: Dataset, config: DataConfig) -> tuple[str, str]:
@@ -107,9 +113,7 @@ def deal(files: Sequence[str], ratios: Sequence[float], seed: int) -> np.ndarray
     group = group_copies(files, signatures(files)[0])
     leaders, member_of, sizes = np.unique(group, return_inverse=True, return_counts=True)
     if len(leaders) < len(ratios):
-        raise UserError(
-            f"{len(files)} images of {len(leaders)} distinct pictures cannot be split into {len(ratios)} parts."
-        )
+        raise UserError(f"{len(files)} images of {len(leaders)} distinct pictures cannot fill {len(ratios)} splits.")
     shuffled = np.random.default_rng(seed).permutation(len(leaders))
     order = shuffled[np.argsort(-sizes[shuffled], kind="stable")]  # small groups come last, to even the parts out
     wanted, filled = np.array(ratios) / sum(ratios) * len(files), np.zeros(len(ratios))

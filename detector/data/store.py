@@ -1,30 +1,15 @@
 """Images at the size that the network sees: decoded once into shared memory if they fit, else on demand."""
 
 import os
-import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import torch
 from tqdm import tqdm
 
 from detector.data.images import fitted_size, read_image, resize
-from detector.files import BadFile
+from detector.errors import BadFile
 from detector.records import Images
-
-_SHARED_MEMORY, _CONTAINER_LIMIT = Path("/dev/shm"), Path("/sys/fs/cgroup/memory.max")
-
-
-def machine_memory() -> int:
-    """Bytes of memory, within any container's limit. Windows, which has no `sysconf`, is taken to have 8 GB."""
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 8 << 30
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else "max"
-    return min(total, int(limit)) if limit.isdigit() else total
-
-
-def free_shared_memory() -> int:
-    return shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else machine_memory()
 
 
 class ImageStore:

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from detector.deploy.graph import Exportable, suppress
 from detector.deploy.info import KEY, ModelInfo
-from detector.deploy.libraries import onnxruntime, openvino
-from detector.deploy.runtimes import TENSORRT_MAX_BATCH, Runtime
+from detector.deploy.runtimes import TENSORRT_MAX_BATCH, Runtime, onnxruntime, openvino
 from detector.errors import UserError, require
 from detector.model import to_input
 from detector.schema import MAX_IMGSZ, SIZE_STEP
 
 SUFFIXES = {"onnx": ".onnx", "openvino": ".xml", "pt2": ".pt2", "tensorrt": ".engine"}
 OPSET = 18
+_AXES = {"images": "batch colour height width", "output0": "batch field points", "detections": "count field"}
 
 
 def require_format(format: str) -> None:
@@ -51,39 +51,34 @@ def write_pt2(program: torch.export.ExportedProgram, info: ModelInfo, path: Path
 
 
 def write_onnx(program: torch.export.ExportedProgram, info: ModelInfo, path: Path) -> None:
-    outputs = ["detections", "output0"] if info.nms else ["output0"]
+    names: dict[str, Any] = {"input_names": ["images"], "output_names": ["output0"]}
+    if info.nms:
+        names["output_names"].insert(0, "detections")
     with quiet():
-        exported = torch.onnx.export(
-            program, input_names=["images"], output_names=outputs, opset_version=OPSET, verbose=False
-        )
-    assert exported is not None
+        exported: Any = torch.onnx.export(program, opset_version=OPSET, verbose=False, **names)
     model = exported.model_proto
     for node in (*model.graph.node, *model.graph.value_info, model.graph):
         del node.metadata_props[:]  # stack traces, with paths on this machine
-    names = {
-        "images": ("batch", "", "height", "width"),
-        "output0": ("batch", "", "points"),
-        "detections": ("count", ""),
-    }
     for value in (*model.graph.input, *model.graph.output):
-        for dimension, name in zip(value.type.tensor_type.shape.dim, names[value.name], strict=True):
+        for dimension, name in zip(value.type.tensor_type.shape.dim, _AXES[value.name].split(), strict=True):
             if dimension.dim_param:
                 dimension.dim_param = name
-    # `names` is where existing YOLOv8 consumers look for the classes.
-    require("onnx", "onnx").helper.set_model_props(
-        model, {KEY: info.to_json(), "names": str(dict(enumerate(info.classes)))}
-    )
+    model.metadata_props.add(key=KEY, value=info.to_json())
+    model.metadata_props.add(key="names", value=str(dict(enumerate(info.classes))))  # where YOLOv8's consumers look
     path.write_bytes(model.SerializeToString())
 
 
-def onnx_to_openvino(source: Path, info: ModelInfo, path: Path) -> None:
-    library = openvino()
-    model = library.Core().read_model(source)
-    model.set_rt_info(info.to_json(), [KEY])
-    library.save_model(model, path, compress_to_fp16=False)
+def convert(source: Path, info: ModelInfo, path: Path) -> None:
+    """From an ONNX file to the format that `path` names."""
+    if path.suffix == SUFFIXES["openvino"]:
+        model = openvino().Core().read_model(source)
+        model.set_rt_info(info.to_json(), [KEY])
+        openvino().save_model(model, path, compress_to_fp16=False)
+    else:
+        path.write_bytes(source.read_bytes() if path.suffix == SUFFIXES["onnx"] else _tensorrt_engine(source, info))
 
 
-def onnx_to_tensorrt(source: Path, info: ModelInfo, path: Path) -> None:
+def _tensorrt_engine(source: Path, info: ModelInfo) -> bytes:
     library: Any = require("tensorrt", "tensorrt")
     logger = library.Logger(library.Logger.WARNING)
     builder = library.Builder(logger)
@@ -98,7 +93,7 @@ def onnx_to_tensorrt(source: Path, info: ModelInfo, path: Path) -> None:
     engine, header = builder.build_serialized_network(network, settings), info.to_json().encode()
     if engine is None:
         raise UserError("TensorRT could not build an engine; its log is above.")
-    path.write_bytes(len(header).to_bytes(4, "little") + header + bytes(engine))
+    return len(header).to_bytes(4, "little") + header + bytes(engine)
 
 
 @torch.inference_mode()

@@ -3,7 +3,8 @@
 import json
 from dataclasses import asdict, dataclass, field
 
-from detector.files import BadFile, PathLike
+from detector.errors import BadFile
+from detector.files import PathLike
 
 KEY = "detector"
 PREPROCESSING = (

@@ -1,9 +1,13 @@
 """Running a model. Every runtime takes (B, H, W, 3) uint8 RGB and gives each image's boxes and class scores."""
 
-import copy
+import os
 import re
+import sys
 import zipfile
+from functools import lru_cache
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,16 +16,29 @@ from torch import Tensor
 
 from detector.boxes import decode, from_centre_size
 from detector.deploy.info import KEY, ModelInfo
-from detector.deploy.libraries import onnxruntime, openvino
-from detector.errors import UserError, require
-from detector.files import BadFile, read_bytes
+from detector.errors import BadFile, UserError, require
+from detector.files import read_bytes
 from detector.graphs import Graphed
 from detector.hardware import autocast, choose_device, choose_precision
 from detector.model import Detector, to_input
-from detector.model.packed import pack_convolutions
+from detector.model.packed import for_inference
 from detector.model.sparse import Candidates, candidates
 
 TENSORRT_MAX_BATCH = 16
+
+
+def onnxruntime() -> ModuleType:
+    """The library, with its telemetry off."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    library = require("onnxruntime", "onnx")
+    library.disable_telemetry_events()
+    return library
+
+
+def openvino() -> ModuleType:
+    # Importing it reports to Intel, unless this package is missing.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    return require("openvino", "openvino")
 
 
 class Runtime:
@@ -44,22 +61,12 @@ class Runtime:
 
 
 class TorchRuntime(Runtime):
-    def __init__(
-        self,
-        model: Detector,
-        info: ModelInfo,
-        device: torch.device,
-        precision: str = "float32",
-        cuda_graph: bool = False,
-    ) -> None:
-        self.unfused, self.info, self.device = model, info, device
-        self.model = copy.deepcopy(model).fuse().channels_last(device)
-        self.precision = choose_precision(precision, device)
-        if device.type == "cpu":
-            pack_convolutions(self.model, self.precision)
-        if cuda_graph and device.type != "cuda":
+    def __init__(self, model: Detector, info: ModelInfo, device: torch.device, precision: str, graphed: bool) -> None:
+        self.unfused, self.info, self.device, self.precision = model, info, device, choose_precision(precision, device)
+        self.model = for_inference(model, device, self.precision)
+        if graphed and device.type != "cuda":
             raise UserError("cuda_graph needs a GPU.")
-        self._graphed = Graphed(lambda images: decode(self.model(to_input(images)))) if cuda_graph else None
+        self._graphed = Graphed(lambda images: decode(self.model(to_input(images)))) if graphed else None
 
     def __call__(self, images: Tensor, confidence: float) -> Candidates:
         images = images.to(self.device)
@@ -76,14 +83,11 @@ class OnnxRuntime(Runtime):
         options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
         options.add_session_config_entry("session.force_spinning_stop", "1")  # NMS needs the cores next
         providers: list[object] = ["CPUExecutionProvider"]
-        if (
-            chosen := choose_device(device)
-        ).type == "cuda" and "CUDAExecutionProvider" in library.get_available_providers():
+        chosen, data = choose_device(device), read_bytes(path)
+        if chosen.type == "cuda" and "CUDAExecutionProvider" in library.get_available_providers():
             providers.insert(0, ("CUDAExecutionProvider", {"device_id": chosen.index}))
         try:
-            self.session = library.InferenceSession(read_bytes(path), options, providers=providers)
-        except UserError:
-            raise
+            self.session = library.InferenceSession(data, options, providers=providers)
         except Exception as error:  # its errors share no narrower base
             raise BadFile(path, f"ONNX Runtime cannot load it: {error}") from error
         self.info = ModelInfo.from_json(self.session.get_modelmeta().custom_metadata_map.get(KEY), path)
@@ -96,35 +100,30 @@ class OnnxRuntime(Runtime):
 class OpenVinoRuntime(Runtime):
     """Compiles the model for each input shape, which runs much faster than one compiled for any shape."""
 
-    MAX_SHAPES = 16
-
     def __init__(self, path: Path, device: str) -> None:
-        self.library = openvino()
-        self.core, self.requests = self.library.Core(), {}  # type: ignore[var-annotated]
+        library = openvino()
+        self.core, self.request_for = library.Core(), lru_cache(maxsize=16)(self._compile)
         try:
             model = self.core.read_model(path)
         except RuntimeError as error:
             raise BadFile(path, "OpenVINO cannot load it; it needs its .bin file beside it") from error
-        self.info = ModelInfo.from_json(
-            model.get_rt_info([KEY]).astype(str) if model.has_rt_info([KEY]) else None, path
-        )
-        steps = self.library.preprocess.PrePostProcessor(model)
-        steps.input().tensor().set_element_type(self.library.Type.u8).set_layout(self.library.Layout("NHWC"))
-        steps.input().model().set_layout(self.library.Layout("NCHW"))
-        steps.input().preprocess().convert_element_type(self.library.Type.f32).scale(255.0)
+        self.info = ModelInfo.from_json(model.has_rt_info([KEY]) and model.get_rt_info([KEY]).astype(str), path)
+        steps = library.preprocess.PrePostProcessor(model)
+        steps.input().tensor().set_element_type(library.Type.u8).set_layout(library.Layout("NHWC"))
+        steps.input().model().set_layout(library.Layout("NCHW"))
+        steps.input().preprocess().convert_element_type(library.Type.f32).scale(255.0)
         self.model = steps.build()
+
+    def _compile(self, shape: tuple[int, ...]) -> Any:
+        self.model.reshape(list(shape))
+        # Left alone it would choose bfloat16 on some CPUs, and boxes would move by pixels.
+        settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+        return self.core.compile_model(self.model, "CPU", settings).create_infer_request()
 
     def run(self, images: Tensor) -> list[Tensor]:
         outputs = []
         for index, image in enumerate(images.numpy()[:, None]):
-            if image.shape not in self.requests:
-                if len(self.requests) == self.MAX_SHAPES:
-                    del self.requests[next(iter(self.requests))]
-                self.model.reshape(list(image.shape))
-                # Left alone it would choose bfloat16 on some CPUs, and boxes would move by pixels.
-                settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-                self.requests[image.shape] = self.core.compile_model(self.model, "CPU", settings).create_infer_request()
-            outputs.append(list(map(torch.from_numpy, self.requests[image.shape].infer(image).to_tuple())))
+            outputs.append(list(map(torch.from_numpy, self.request_for(image.shape).infer(image).to_tuple())))
             if self.info.nms:
                 outputs[-1][0][:, 0] = index
         return [torch.cat(parts) for parts in zip(*outputs, strict=True)]
@@ -165,12 +164,11 @@ class TensorRtRuntime(Runtime):
         self.device = choose_device("cuda" if device == "auto" else device)
         end = 4 + int.from_bytes(data[:4], "little")
         self.info = ModelInfo.from_json(data[4:end], path)
-        with torch.cuda.device(self.device):
-            self.runtime = library.Runtime(library.Logger(library.Logger.WARNING))
-            self.engine = self.runtime.deserialize_cuda_engine(data[end:])
-            if self.engine is None:
-                raise BadFile(path, "TensorRT cannot load it; an engine only runs on the GPU and version that built it")
-            self.context = self.engine.create_execution_context()
+        self.runtime = library.Runtime(library.Logger(library.Logger.WARNING))
+        self.engine = self.runtime.deserialize_cuda_engine(data[end:])
+        if self.engine is None:
+            raise BadFile(path, "TensorRT cannot load it; an engine only runs on the GPU and version that built it")
+        self.context = self.engine.create_execution_context()
 
     def run(self, images: Tensor) -> list[Tensor]:
         outputs = []

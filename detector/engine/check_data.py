@@ -23,15 +23,14 @@ from detector.schema import STRIDES, Config
 _SHOWN_PER_KIND, _SHEET_SAMPLES = 5, 16
 
 
-def check_data(dataset: Dataset, config: Config, out: Path | None = None) -> dict[str, Any]:
-    splits, problems = {}, []
+def check_data(path: Path, config: Config, out: Path | None = None) -> dict[str, Any]:
+    dataset, splits, problems = Dataset(path), {}, []
     for name in dataset.names:
         try:
             splits[name] = dataset.split(name)
         except UserError as error:
-            problems.append(
-                Problem("error", "unreadable split", getattr(error, "file", str(dataset.path)), 0, f"'{name}': {error}")
-            )
+            file = getattr(error, "file", str(dataset.path))
+            problems.append(Problem("error", "unreadable split", file, 0, f"'{name}': {error}"))
     classes = dataset.classes()
     splits = {name: split.with_classes(classes) for name, split in splits.items()}
     if out:
@@ -134,8 +133,7 @@ def _write_pictures(out: Path, sides: np.ndarray, data: TrainingData | None, con
         from detector.data.store import ImageStore
 
         store, names = ImageStore(data.train.images, config.train.imgsz), [*data.train.classes, "ignored"]
-        batches = Batches(data.train, store, config.augment, None, _SHEET_SAMPLES, config.train.seed)  # type: ignore[arg-type]
-        drawn = []
+        batches, drawn = Batches(data.train, store, config, None, range(_SHEET_SAMPLES)), []  # type: ignore[arg-type]
         for image, labels in zip(*batches.samples(Request(0, 0, config.train.imgsz, True)), strict=True):
             classes = np.where(labels.ignore, -1, labels.classes)
             drawn.append(draw_boxes(image.numpy(), labels.boxes, classes, [names[index] for index in classes]))

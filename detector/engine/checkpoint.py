@@ -14,8 +14,8 @@ from detector import __version__
 from detector.config import config_from_dict
 from detector.deploy.info import ModelInfo
 from detector.engine import ultralytics
-from detector.errors import UserError, abridge
-from detector.files import BadFile, PathLike, read_bytes
+from detector.errors import BadFile, UserError, abridge, blaming
+from detector.files import PathLike, read_bytes
 from detector.model import Detector
 from detector.schema import Config
 
@@ -33,21 +33,15 @@ class Checkpoint:
     trained_on: list[int] = field(default_factory=list)  # short keys of the training images
     training: dict[str, Any] | None = None  # what resuming needs; only last.pt has it
 
-    def to_bytes(self) -> memoryview:
+    def to_bytes(self) -> bytes:
         content = {"format": FORMAT, "version": __version__, **vars(self), "config": dataclasses.asdict(self.config)}
         torch.save(content, buffer := io.BytesIO())
-        return buffer.getbuffer()
+        return buffer.getvalue()
 
     def info(self) -> ModelInfo:
-        imgsz, multi_label = [self.config.train.imgsz] * 2, self.config.scoring.multi_label
-        return ModelInfo(
-            self.classes,
-            imgsz,
-            multi_label=multi_label,
-            val_split=self.val_split,
-            held_out=self.held_out,
-            trained_on=self.trained_on,
-        )
+        record: dict[str, Any] = {name: getattr(self, name) for name in ("val_split", "held_out", "trained_on")}
+        imgsz = self.config.train.imgsz
+        return ModelInfo(self.classes, [imgsz, imgsz], multi_label=self.config.scoring.multi_label, **record)
 
     def build_model(self) -> Detector:
         with torch.random.fork_rng([]):
@@ -79,11 +73,8 @@ def load_checkpoint(path: PathLike) -> Checkpoint:
         raise BadFile(path, "not a checkpoint of detector or of Ultralytics YOLOv8")
     if content["format"] > FORMAT:
         raise BadFile(path, f"has format {content['format']}, and this version reads up to {FORMAT}; upgrade detector")
-    try:
-        fields = {field.name: content[field.name] for field in dataclasses.fields(Checkpoint)}
-        fields["config"] = config_from_dict(fields["config"])
-        return Checkpoint(**fields)
-    except KeyError as error:
-        raise BadFile(path, f"the checkpoint has no {error}") from error
-    except UserError as error:
-        raise BadFile(path, str(error)) from error
+    if missing := [field.name for field in dataclasses.fields(Checkpoint) if field.name not in content]:
+        raise BadFile(path, f"the checkpoint has no {abridge(missing)}")
+    with blaming(path):
+        content["config"] = config_from_dict(content["config"])
+    return Checkpoint(*(content[field.name] for field in dataclasses.fields(Checkpoint)))

@@ -1,34 +1,41 @@
 """Running a predictor over a split, with its classes matched to the dataset's by name."""
 
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+import timeit
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
 from detector.data.images import read_image
-from detector.engine.predictor import Predictor, batches_by_shape, to_detections
+from detector.data.index import numbered
+from detector.data.splits import image_keys, short_keys
+from detector.engine.predictor import Predictor, batches_by_shape, load, to_detections
 from detector.engine.sources import ahead
 from detector.errors import UserError, abridge
-from detector.model.postprocess import Found
-from detector.records import Detections, Split, rows
+from detector.files import PathLike
+from detector.model.postprocess import SCORING, Found
+from detector.records import Detections, Kind, Split, rows
+
+Degrade = Callable[[np.ndarray], np.ndarray]
 
 
-class Outcome(NamedTuple):
-    detections: Detections
-    ms_per_image: float  # from decoded pixels to boxes
-    notes: list[str]
+def for_scoring(weights: PathLike, max_det: int | None, multi_label: bool | None = None, **options: Any) -> Predictor:
+    predictor = load(weights, **options)
+    multi_label = predictor.info.multi_label if multi_label is None else multi_label
+    predictor.selection = replace(SCORING, max_det=max_det or SCORING.max_det, multi_label=multi_label)
+    return predictor
 
 
-def detect_split(
-    predictor: Predictor, split: Split, degrade: Callable[[np.ndarray], np.ndarray] | None = None
-) -> Outcome:
-    lookup, notes = match_classes(predictor.classes, split.names)
+def detect_split(predictor: Predictor, split: Split, degrade: Degrade = np.asarray) -> tuple[Detections, float]:
+    """The detections, and the milliseconds for each image from decoded pixels to boxes."""
+    lookup = match_classes(predictor.classes, split.names)
 
     def read(batch: list[int]) -> tuple[list[int], list[np.ndarray]]:
-        images = [read_image(str(split.images.file[index])) for index in batch]
-        return batch, list(map(degrade, images)) if degrade else images
+        return batch, [degrade(read_image(str(split.images.file[index]))) for index in batch]
 
     frames = [predictor.frame(size) for size in split.images.size]
     batches = batches_by_shape(frames, predictor.runtime.device, 1 if predictor.tile else None)
@@ -42,34 +49,36 @@ def detect_split(
             bar.update(len(batch))
     detections = to_detections(found)
     detections = detections._replace(classes=lookup[detections.classes])
-    return Outcome(rows(detections, detections.classes >= 0), 1000 * seconds / len(split), notes)
+    return rows(detections, detections.classes >= 0), 1000 * seconds / len(split)
 
 
-def match_classes(model: list[str], dataset: list[str]) -> tuple[np.ndarray, list[str]]:
+def match_classes(model: list[str], dataset: list[str]) -> np.ndarray:
     """Each of the model's classes as an index into the dataset's, or −1. Letter case counts only if it must."""
-    position = {name.casefold(): index for index, name in enumerate(dataset) if name not in model}
-    exact = {name: index for index, name in enumerate(dataset)}
-    lookup = np.array([exact[name] if name in exact else position.pop(name.casefold(), -1) for name in model])
+    exact, folded = numbered(dataset), {own.casefold(): index for index, own in enumerate(dataset) if own not in model}
+    lookup = np.array([exact[name] if name in exact else folded.pop(name.casefold(), -1) for name in model])
     if dataset and (lookup < 0).all():
-        raise UserError(
-            f"None of the model's classes ({abridge(model)}) is among the dataset's ({abridge(dataset)}). "
-            "Classes are matched by name; a dataset file can `rename` them."
-        )
-    notes = []
-    if extra := [name for name, index in zip(model, lookup, strict=True) if index < 0]:
-        notes.append(f"The model's classes that this split lacks are not scored: {abridge(extra)}.")
-    if missing := [name for index, name in enumerate(dataset) if index not in lookup]:
-        notes.append(f"The model cannot find these classes: {abridge(missing)}.")
-    return lookup, notes
+        cause = f"None of the model's classes ({abridge(model)}) is among the dataset's ({abridge(dataset)})."
+        raise UserError(f"{cause} Classes are matched by name; a dataset file can `rename` them.")
+    return lookup
 
 
-def latency_ms(predictor: Predictor, split: Split, images: int = 8) -> float:
-    """The median time from one decoded image to its boxes."""
-    times = []
-    for image in map(read_image, split.images.file[:images].tolist()):
-        predictor(image)  # the first call at a shape is slower
-        for _ in range(3):
-            began = time.perf_counter()
-            predictor(image)
-            times.append(time.perf_counter() - began)
-    return 1000 * float(np.median(times))
+def caveats(predictor: Predictor, split: Split) -> Iterator[str]:
+    """What a reader of this model's figures on this split should know."""
+    lookup = match_classes(predictor.classes, split.names)
+    if extra := [name for name, index in zip(predictor.classes, lookup, strict=True) if index < 0]:
+        yield f"The model's classes that this split lacks are not scored: {abridge(extra)}."
+    if missing := [name for index, name in enumerate(split.classes) if index not in lookup]:
+        yield f"The model cannot find these classes: {abridge(missing)}."
+    cap, objects = predictor.selection.max_det, np.bincount(split.boxes.image[split.boxes.kind == Kind.OBJECT])
+    if (crowded := (objects > cap).sum()) and not predictor.tile:
+        yield f"{crowded:,} images hold more objects than the {cap} detections kept. Raise --max-det."
+    if seen := np.isin(short_keys(image_keys(split)), predictor.info.trained_on).sum():
+        yield f"The model was trained on {seen:,} of these {len(split):,} images, so the figures flatter it."
+    if predictor.info.nms:
+        yield "This export drops low scores itself, so its AP is lower than the checkpoint's."
+
+
+def latency_ms(predictor: Predictor, split: Split) -> float:
+    """The median time from one decoded image to its boxes. The first call at a shape is slower, and is left out."""
+    images = map(read_image, split.images.file[:8].tolist())
+    return 1000 * float(np.median([timeit.repeat(partial(predictor, own), number=1, repeat=4)[1:] for own in images]))

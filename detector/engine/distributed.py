@@ -1,5 +1,6 @@
 """The processes that `torchrun` starts. With one process, everything here is a no-op."""
 
+import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from detector import log
 from detector.errors import UserError
 
 T = TypeVar("T")
@@ -17,6 +19,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class World:
+    device: torch.device
     rank: int = 0
     size: int = 1
     on_this_machine: int = 1
@@ -63,16 +66,13 @@ class World:
 @contextmanager
 def join_world(device: torch.device) -> Iterator[World]:
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield World()
+        yield World(device)
         return
-    ours = not dist.is_initialized()
-    if ours:
+    if ours := not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    yield World(
-        dist.get_rank(),
-        dist.get_world_size(),
-        int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
-        dist.new_group(backend="gloo"),
-    )
+    if dist.get_rank():
+        log.setLevel(logging.WARNING)  # the leader reports progress for all
+    on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    yield World(device, dist.get_rank(), dist.get_world_size(), on_this_machine, dist.new_group(backend="gloo"))
     if ours:  # not after an error: it would wait for the other processes
         dist.destroy_process_group()

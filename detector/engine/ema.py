@@ -4,11 +4,13 @@ import math
 import torch
 from torch import Tensor, nn
 
+from detector.model import Detector
+
 
 class EMA:
     """A moving average of a model's weights and batch-norm statistics. It is what is scored and shipped."""
 
-    def __init__(self, model: nn.Module, decay: float, ramp: float) -> None:
+    def __init__(self, model: Detector, decay: float, ramp: float) -> None:
         self.model = copy.deepcopy(model).eval().requires_grad_(False)
         self.decay, self.ramp, self.updates = decay, ramp, 0
         self._live, self._averaged = float_tensors(model), float_tensors(self.model)

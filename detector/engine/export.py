@@ -1,6 +1,6 @@
 """From a checkpoint to a checked export."""
 
-import logging
+import math
 import os
 import tempfile
 from collections.abc import Iterable, Sequence
@@ -11,10 +11,10 @@ import cv2
 import numpy as np
 import torch
 
-from detector import registry
+from detector import log, registry
 from detector.data.clean import refuse_errors
 from detector.data.dataset import Dataset
-from detector.data.images import Letterbox, padded_size, read_image
+from detector.data.images import Letterbox, read_image
 from detector.data.splits import scoring_split
 from detector.deploy import exporters
 from detector.deploy.graph import Exportable
@@ -24,15 +24,13 @@ from detector.deploy.runtimes import Runtime, open_exported
 from detector.engine.checkpoint import load_checkpoint
 from detector.engine.detect_split import detect_split, latency_ms
 from detector.engine.predictor import Predictor
-from detector.errors import UserError, suggest
-from detector.files import BadFile, PathLike
+from detector.errors import BadFile, UserError, check_name
+from detector.files import PathLike
 from detector.metrics.coco import score_coco
 from detector.model import to_input
 from detector.model.cost import stage_costs
 from detector.model.postprocess import SCORING, Selection
-from detector.schema import check_imgsz
-
-log = logging.getLogger("detector")
+from detector.schema import SIZE_STEP, check_imgsz
 
 CALIBRATION_IMAGES = 128
 MAX_INT8_LOSS = 0.05  # of AP; beyond this the export is broken, not just coarser
@@ -76,7 +74,7 @@ def export(
             exporters.write_pt2(program, info, staged)
         else:
             exporters.write_onnx(program, info, onnx)
-            _convert(onnx, info, staged, format)
+            exporters.convert(onnx, info, staged)
         batches = _test_batches(info, pictures)
         difference = exporters.verify(_open(staged), Exportable(model, selection), batches, half)
         log.info("The export agrees with PyTorch: boxes differ by at most %.2g px.", difference)
@@ -92,22 +90,20 @@ def _to_int8(onnx: Path, info: ModelInfo, staged: Path, format: str, dataset: Da
     before = _measure("float", _open(staged), dataset)
     inputs = (to_input(_batch([read_image(file)], info)).contiguous().numpy() for file in pictures)
     quantise(onnx, quantised := onnx.with_stem("int8"), inputs, format)
-    _convert(quantised, info, staged, format)
+    exporters.convert(quantised, info, staged)
     if (lost := before - _measure("INT8", _open(staged), dataset)) > MAX_INT8_LOSS:
         raise UserError(f"INT8 loses {100 * lost:.1f} AP points with this model, so nothing was written.")
 
 
 def _sides(imgsz: int | Sequence[int]) -> tuple[int, int]:
-    sides = np.atleast_1d(imgsz).tolist()
-    if len(sides) > 2:
+    if len(sides := np.atleast_1d(imgsz).tolist()) > 2:
         raise UserError("imgsz is one side, or a height and a width.")
     check_imgsz(*sides)
     return sides[0], sides[-1]
 
 
 def _destination(out: Path, format: str) -> Path:
-    if format not in exporters.SUFFIXES:
-        raise UserError(f"Unknown format '{format}'. {suggest(format, exporters.SUFFIXES)}")
+    check_name("format", format, exporters.SUFFIXES)
     suffix = exporters.SUFFIXES[format]
     if out.is_dir() or (format == "openvino" and out.suffix != suffix and not out.exists()):
         return out / f"model{suffix}"
@@ -123,13 +119,6 @@ def _check_options(format: str, nms: bool, half: bool, int8: bool, data: PathLik
         raise UserError("--int8 needs --data, to calibrate on and to measure the loss of AP.")
     if nms and format == "tensorrt":
         raise UserError("--nms is not available for TensorRT.")
-
-
-def _convert(onnx: Path, info: ModelInfo, path: Path, format: str) -> None:
-    if format == "onnx":
-        path.write_bytes(onnx.read_bytes())
-    else:
-        (exporters.onnx_to_openvino if format == "openvino" else exporters.onnx_to_tensorrt)(onnx, info, path)
 
 
 def _open(path: Path) -> Runtime:
@@ -151,15 +140,11 @@ def _batch(images: list[np.ndarray], info: ModelInfo) -> torch.Tensor:
 
 def _test_batches(info: ModelInfo, pictures: list[str]) -> list[torch.Tensor]:
     """A wide batch and a tall one of coloured blobs, and two real pictures if there are any."""
-    rng, (long, short) = (
-        np.random.default_rng(0),
-        padded_size(np.array([max(info.imgsz), max(info.imgsz) // 2])).tolist(),
-    )
+    rng, long = np.random.default_rng(0), max(info.imgsz)
+    short = math.ceil(long / 2 / SIZE_STEP) * SIZE_STEP
 
-    def blobs(width: int, height: int) -> np.ndarray:
-        return cv2.resize(
-            rng.integers(256, size=(8, 8, 3), dtype=np.uint8), (width, height), interpolation=cv2.INTER_CUBIC
-        )
+    def blobs(*size: int) -> np.ndarray:
+        return cv2.resize(rng.integers(256, size=(8, 8, 3), dtype=np.uint8), size, interpolation=cv2.INTER_CUBIC)
 
     wide = [blobs(long, short) for _ in range(1 if info.fixed else 2)]
     return [_batch(images, info) for images in (wide, [blobs(short, long)], *([read_image(f)] for f in pictures[:2]))]
@@ -168,6 +153,6 @@ def _test_batches(info: ModelInfo, pictures: list[str]) -> list[torch.Tensor]:
 def _measure(label: str, runtime: Runtime, dataset: Dataset) -> float:
     _, split = scoring_split(dataset, None, runtime.info.val_split, runtime.info.held_out)
     refuse_errors(split.problems)
-    ap = score_coco(split, detect_split(Predictor(runtime, SCORING), split).detections).figures["map"] or 0.0
+    ap = score_coco(split, detect_split(Predictor(runtime, SCORING), split)[0]).figures["map"] or 0.0
     log.info("%-5s  AP %.4f  %.1f ms per image", label, ap, latency_ms(Predictor(runtime, Selection()), split))
     return ap

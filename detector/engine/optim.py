@@ -86,19 +86,12 @@ def muon(
     """Muon for each convolution that batch norm follows, where only the direction matters; Adam for the rest."""
     if min(lr, adam_lr, weight_decay, steps) < 0 or not 0 <= momentum < 1:
         raise ValueError("rates, decay and steps cannot be negative, and momentum must be from 0 to below 1")
-    normalised = {
-        module.weight
-        for module, following in pairwise(model.modules())
-        if isinstance(module, nn.Conv2d) and isinstance(following, nn.BatchNorm2d)
-    }
+    convolutions = [pair for pair in pairwise(model.modules()) if isinstance(pair[0], nn.Conv2d)]
+    normalised = {conv.weight for conv, following in convolutions if isinstance(following, nn.BatchNorm2d)}
     kernels, others = _partition(model, lambda parameter: parameter in normalised)
-    settings = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "steps": steps}
-    # `fused` also tells load_state_dict to put Adam's step counts on the device.
-    groups = [
-        {"params": kernels, "orthogonal": True, **settings},
-        {"params": others, "orthogonal": False, "lr": adam_lr, "fused": True},
-    ]
-    return Muon(groups, precision)
+    for_muon = {"orthogonal": True, "lr": lr, "momentum": momentum, "weight_decay": weight_decay, "steps": steps}
+    for_adam = {"orthogonal": False, "lr": adam_lr, "fused": True}  # `fused` loads the step counts onto the device
+    return Muon([{"params": kernels, **for_muon}, {"params": others, **for_adam}], precision)
 
 
 @register("optimizer", "sgd")

@@ -1,7 +1,6 @@
 """Streaming sources through a predictor, into JSON and annotated pictures, in constant memory."""
 
 import json
-import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,13 +12,12 @@ import cv2
 import numpy as np
 from tqdm import tqdm
 
+from detector import log
 from detector.data.images import SUFFIXES, encode_image, read_image
 from detector.engine.predictor import Predictor, Result
 from detector.engine.sources import Source, Video, ahead
-from detector.errors import UserError
-from detector.files import BadFile, replacing, write_bytes
-
-log = logging.getLogger("detector")
+from detector.errors import BadFile, UserError
+from detector.files import replacing, write_bytes
 
 
 class _Results:

@@ -1,10 +1,10 @@
 """The one predictor: any checkpoint or exported file, behind the same pre- and post-processing."""
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from os import PathLike as OsPath
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, overload
 
@@ -22,7 +22,7 @@ from detector.errors import UserError
 from detector.files import PathLike
 from detector.hardware import choose_device, keep_freed_memory
 from detector.model.cost import stage_costs
-from detector.model.postprocess import SCORING, Found, Selection, select
+from detector.model.postprocess import Found, Selection, select
 from detector.records import Detections, stack
 from detector.report.drawing import draw_boxes
 from detector.schema import SIZE_STEP, check_imgsz
@@ -57,11 +57,11 @@ class Predictor:
     def __init__(
         self, runtime: Runtime, selection: Selection, imgsz: int | None = None, tile: int | None = None
     ) -> None:
-        self.runtime, self.selection, self.tile = runtime, selection, tile
-        self.classes, self.imgsz = runtime.info.classes, np.broadcast_to(imgsz or runtime.info.imgsz, 2)
+        self.runtime, self.info, self.selection, self.tile = runtime, runtime.info, selection, tile
+        self.classes, self.imgsz = self.info.classes, np.broadcast_to(imgsz or self.info.imgsz, 2)
         check_imgsz(*self.imgsz.tolist())
-        if runtime.info.fixed and self.imgsz.tolist() != runtime.info.imgsz:
-            raise UserError("This export only takes {}×{} images; leave imgsz out.".format(*runtime.info.imgsz))
+        if self.info.fixed and self.imgsz.tolist() != self.info.imgsz:
+            raise UserError("This export only takes {}×{} images; leave imgsz out.".format(*self.info.imgsz))
         if tile is not None and tile < SIZE_STEP:
             raise UserError(f"tile must be at least {SIZE_STEP} pixels; got {tile}.")
         keep_freed_memory()
@@ -78,57 +78,33 @@ class Predictor:
         return [Result(*own, [self.classes[index] for index in own.classes]) for own in found]
 
     def detect(self, images: Sequence[np.ndarray]) -> list[Found]:
-        return (
-            [self._detect_in_tiles(image, self.tile) for image in images] if self.tile else self._detect_whole(images)
-        )
+        if not self.tile:
+            return self._detect_whole(images)
+        found = []
+        for image in images:
+            windows = tile_windows(image.shape[1], image.shape[0], self.tile)
+            found.append(merge_views(self._detect_whole([image[y1:y2, x1:x2] for x1, y1, x2, y2 in windows]), windows))
+        return found
 
     def cost(self) -> dict[str, Any]:
         """Parameters, and GFLOPs on one image that fills `imgsz`."""
-        info, (width, height) = self.runtime.info, self.imgsz.tolist()
+        info, (width, height) = self.info, self.imgsz.tolist()
         if isinstance(self.runtime, TorchRuntime):
             return stage_costs(self.runtime.unfused, height, width)["total"]._asdict()
         return {"parameters": info.parameters, "gflops": (info.gflops or 0) * width * height / math.prod(info.imgsz)}
 
     def frame(self, size: np.ndarray) -> Letterbox:
-        return Letterbox.plan(size, self.imgsz, self.runtime.info.fixed)
+        return Letterbox.plan(size, self.imgsz, self.info.fixed)
 
     @torch.inference_mode()
     def _detect_whole(self, images: Sequence[np.ndarray]) -> list[Found]:
         frames, found = [self.frame(np.array(image.shape[1::-1])) for image in images], {}
-        for batch in batches_by_shape(frames, self.runtime.device, 1 if self.runtime.info.fixed else None):
+        for batch in batches_by_shape(frames, self.runtime.device, 1 if self.info.fixed else None):
             pixels = torch.from_numpy(np.stack([frames[index].paint(images[index]) for index in batch]))
             for index, candidates in zip(batch, self.runtime(pixels, self.selection.confidence), strict=True):
                 own = select(*candidates, self.selection)
                 found[index] = own._replace(boxes=frames[index].to_original(own.boxes))
         return [found[index] for index in range(len(images))]
-
-    def _detect_in_tiles(self, image: np.ndarray, tile: int) -> Found:
-        windows = tile_windows(image.shape[1], image.shape[0], tile)
-        return merge_views(self._detect_whole([image[y1:y2, x1:x2] for x1, y1, x2, y2 in windows]), windows)
-
-
-def open_runtime(
-    weights: PathLike, device: str = "auto", precision: str = "float32", cuda_graph: bool = False
-) -> Runtime:
-    if runtime := open_exported(Path(weights), device):
-        return runtime
-    checkpoint = load_checkpoint(weights)
-    return TorchRuntime(checkpoint.build_model(), checkpoint.info(), choose_device(device), precision, cuda_graph)
-
-
-def open_for_scoring(
-    weights: PathLike,
-    max_det: int | None = None,
-    multi_label: bool | None = None,
-    imgsz: int | None = None,
-    tile: int | None = None,
-    device: str = "auto",
-) -> Predictor:
-    runtime = open_runtime(weights, device)
-    multi_label = runtime.info.multi_label if multi_label is None else multi_label
-    return Predictor(
-        runtime, replace(SCORING, max_det=max_det or SCORING.max_det, multi_label=multi_label), imgsz, tile
-    )
 
 
 def load(
@@ -147,11 +123,14 @@ def load(
     """Open a checkpoint or an exported file. Call what it returns on an image."""
     registry.load_plugins(plugins)
     selection = Selection(conf, iou, max_det)
-    return Predictor(open_runtime(weights, device, precision, cuda_graph), selection, imgsz, tile)
+    if (runtime := open_exported(Path(weights), device)) is None:
+        saved = load_checkpoint(weights)
+        runtime = TorchRuntime(saved.build_model(), saved.info(), choose_device(device), precision, cuda_graph)
+    return Predictor(runtime, selection, imgsz, tile)
 
 
 def to_rgb(picture: Picture) -> np.ndarray:
-    if isinstance(picture, str | OsPath):
+    if isinstance(picture, str | os.PathLike):
         return read_image(picture)
     if isinstance(picture, Image.Image):
         picture = ImageOps.exif_transpose(picture)
@@ -176,8 +155,6 @@ def batches_by_shape(frames: Sequence[Letterbox], device: torch.device, most: in
 
 
 def to_detections(found: Mapping[int, Found]) -> Detections:
-    parts = [
-        Detections.of([image] * len(own.scores), own.boxes, own.classes, own.scores)
-        for image, own in sorted(found.items())
-    ]
-    return stack([Detections.of([], [], [], []), *parts])
+    boxes, scores, classes = stack([found[image] for image in sorted(found)])
+    image = np.repeat(sorted(found), [len(found[image].scores) for image in sorted(found)])
+    return Detections.of(image, boxes, classes, scores)

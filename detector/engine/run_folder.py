@@ -3,7 +3,7 @@
 import platform
 import subprocess
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -15,7 +15,8 @@ from torch.utils.tensorboard import SummaryWriter
 from detector import __version__
 from detector.config import config_to_yaml
 from detector.engine.checkpoint import FORMAT, Checkpoint
-from detector.files import BadFile, PathLike, write_bytes, write_json, write_text
+from detector.errors import BadFile
+from detector.files import PathLike, write_bytes, write_json, write_text
 from detector.report.tables import to_csv
 
 Row = dict[str, float]  # one line of metrics.csv
@@ -29,82 +30,56 @@ def refuse_used(path: PathLike) -> None:
 
 
 @contextmanager
-def claim(path: Path) -> Iterator[None]:
+def claim(path: Path, fresh: bool = False) -> Iterator[None]:
     """Hold a folder against other processes. The lock goes with the process, however that ends."""
-    lock = FileLock(path / ".lock")
     try:
         path.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except Timeout as error:
-        raise BadFile(path, "another run is using this folder") from error
+        lock = FileLock(path / ".lock").acquire(blocking=False)
     except OSError as error:
-        raise BadFile(path, f"cannot be written: {error.strerror}") from error
-    try:
+        cause = "another run is using this folder" if isinstance(error, Timeout) else f"cannot be written: {error}"
+        raise BadFile(path, cause) from error
+    with lock:
+        if fresh:
+            refuse_used(path)
         yield
-    finally:
-        lock.release()
 
 
 class RunFolder:
-    def __init__(self, path: Path, fresh: bool) -> None:
-        """The caller must have claimed `path`."""
-        self.path = path
-        if fresh:
-            refuse_used(path)
-        for leftover in self.path.glob(".*.partial.*"):
+    def __init__(self, path: Path, last: Checkpoint, history: list[Row], facts: dict[str, Any]) -> None:
+        """Write the files that describe the run into `path`, which the caller must have claimed."""
+        for leftover in path.glob(".*.partial.*"):
             leftover.unlink()
-        self._writer = ThreadPoolExecutor(1)
-        self._board: SummaryWriter | None = None
-        self._pending: Future[None] | None = None
-
-    def begin(self, last: Checkpoint, history: list[Row], facts: dict[str, Any]) -> None:
-        """Write the files that describe the run. last.pt comes first: with it, the run can be resumed."""
-        self.save(last, None, history)
-        self.wait()
-        write_text(self.path / "config.yaml", config_to_yaml(last.config))
-        if not (self.path / "run.json").exists():
-            write_json(self.path / "run.json", {"format": FORMAT, **facts, **_provenance()})
+        self.path, self._writer = path, ThreadPoolExecutor(1)
+        write_bytes(path / "last.pt", last.to_bytes())  # first, because with it the run can be resumed
+        write_text(path / "config.yaml", config_to_yaml(last.config))
+        if not (path / "run.json").exists():
+            write_json(path / "run.json", {"format": FORMAT, "classes": last.classes, **facts, **_provenance()})
         if last.held_out:
-            write_text(self.path / "holdout.txt", "".join(f"{key.rpartition(' ')[0]}\n" for key in last.held_out))
+            write_text(path / "holdout.txt", "".join(f"{key.rpartition(' ')[0]}\n" for key in last.held_out))
         # Events from the last saved epoch on are hidden, since a killed run may have logged further than it saved.
-        self._board = SummaryWriter(str(self.path), purge_step=last.epoch or None)
-        for row in history[-1:]:
-            self.log(row)
+        self._board = SummaryWriter(str(path), purge_step=last.epoch or None)
+        self._pending = self._writer.submit(self._write, {}, list(history))
 
     def save(self, last: Checkpoint, best: Checkpoint | None, history: list[Row]) -> None:
+        """Begin writing an epoch's files. What went wrong with the last epoch's is raised here."""
         # best.pt goes first: a run killed in between repeats the epoch, and writes both again.
-        files = {"best.pt": best.to_bytes()} if best else {}
-        files["last.pt"] = last.to_bytes()
+        files = {name: own.to_bytes() for name, own in (("best.pt", best), ("last.pt", last)) if own}
+        self._pending.result()
+        self._pending = self._writer.submit(self._write, files, list(history))
+
+    def _write(self, files: dict[str, bytes], history: list[Row]) -> None:
+        for name, data in files.items():
+            write_bytes(self.path / name, data)
         if history:
-            files["metrics.csv"] = memoryview(to_csv(history).encode())
-
-        def write() -> None:
-            for name, data in files.items():
-                write_bytes(self.path / name, data)
-
-        self.wait()
-        self._pending = self._writer.submit(write)
-
-    def log(self, row: Row) -> None:
-        assert self._board is not None
-        for key, value in row.items():
-            if key != "epoch":
-                self._board.add_scalar(key, value, row["epoch"])
-
-    def wait(self) -> None:
-        """Finish writing, and raise what went wrong with it."""
-        pending, self._pending = self._pending, None
-        if pending:
-            pending.result()
+            write_text(self.path / "metrics.csv", to_csv(history))
+            for key in history[-1].keys() - {"epoch"}:
+                self._board.add_scalar(key, history[-1][key], history[-1]["epoch"])
 
     def close(self) -> None:
-        try:
-            self.wait()
-        finally:
-            self._writer.shutdown()
-            if self._board:
-                with suppress(OSError):  # on a full disk, the checkpoint's error is the one to report
-                    self._board.close()
+        self._writer.shutdown()
+        with suppress(OSError):  # on a full disk, the checkpoint's error is the one to report
+            self._board.close()
+        self._pending.result()
 
 
 def _provenance() -> dict[str, Any]:

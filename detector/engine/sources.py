@@ -13,7 +13,8 @@ import numpy as np
 
 from detector.data.folders import list_files
 from detector.data.images import MAX_PIXELS, SUFFIXES
-from detector.files import BadFile, PathLike
+from detector.errors import BadFile
+from detector.files import PathLike
 
 T = TypeVar("T")
 
@@ -60,18 +61,13 @@ class Video:
     """A video file or a camera, as RGB frames."""
 
     def __init__(self, source: Source) -> None:
-        self.source, self.capture = source, cv2.VideoCapture(source.place)
+        self.place, self.capture = source.place, cv2.VideoCapture(source.place)
         if not self.capture.isOpened():
-            raise BadFile(
-                str(source.place), "no such camera" if isinstance(source.place, int) else "not a readable video"
-            )
+            raise BadFile(self.place, "no such camera" if isinstance(self.place, int) else "not a readable video")
         if self.capture.get(cv2.CAP_PROP_FRAME_WIDTH) * self.capture.get(cv2.CAP_PROP_FRAME_HEIGHT) > MAX_PIXELS:
-            raise BadFile(str(source.place), f"its frames have more than the limit of {MAX_PIXELS:,} pixels")
-        fps = self.capture.get(cv2.CAP_PROP_FPS)
-        self.fps, self.length = (
-            fps if fps > 0 else _DEFAULT_FPS,
-            max(int(self.capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0),
-        )
+            raise BadFile(self.place, f"its frames have more than the limit of {MAX_PIXELS:,} pixels")
+        self.fps = max(self.capture.get(cv2.CAP_PROP_FPS), 0) or _DEFAULT_FPS
+        self.length = max(int(self.capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0)
 
     def __iter__(self) -> Iterator[np.ndarray]:
         count = 0
@@ -82,16 +78,14 @@ class Video:
         finally:
             self.capture.release()
         if count < max(0.9 * self.length - 1, 1):  # some containers only estimate their length
-            raise BadFile(
-                str(self.source.place), f"the video is damaged: it ends after {count} of {self.length} frames"
-            )
+            raise BadFile(self.place, f"the video is damaged: it ends after {count} of {self.length} frames")
 
 
-def ahead(items: Iterable[T], depth: int = 2) -> Iterator[T]:
-    """Produce up to `depth` items in a thread while the caller works on the last."""
+def ahead(items: Iterable[T]) -> Iterator[T]:
+    """Produce the next two items in a thread while the caller works on the last."""
     iterator, end = iter(items), object()
     with ThreadPoolExecutor(1) as pool:
-        waiting = deque(pool.submit(next, iterator, end) for _ in range(depth))
+        waiting = deque(pool.submit(next, iterator, end) for _ in range(2))
         while (item := waiting.popleft().result()) is not end:
             waiting.append(pool.submit(next, iterator, end))
             yield item  # type: ignore[misc]

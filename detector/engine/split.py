@@ -1,6 +1,5 @@
 """`split`: seeded lists of images, written beside a dataset file that `--data` accepts."""
 
-import logging
 import math
 import os
 from collections.abc import Sequence
@@ -8,20 +7,19 @@ from pathlib import Path
 
 import yaml
 
+from detector import log
 from detector.data.clean import refuse_errors, summarise
 from detector.data.dataset import DATASET_FILE, Dataset, refuse_writing_into
 from detector.data.splits import deal
-from detector.errors import UserError
-from detector.files import BadFile, write_text
-
-log = logging.getLogger("detector")
+from detector.errors import BadFile, UserError
+from detector.files import write_text
 
 
-def split_dataset(dataset: Dataset, ratios: Sequence[float], out: Path, seed: int = 0) -> dict[str, int]:
+def split_dataset(data: Path, ratios: Sequence[float], out: Path, seed: int = 0) -> dict[str, int]:
     """Deal all of a dataset's images into train, val and perhaps test. Returns each one's size."""
     if len(ratios) not in (2, 3) or not all(math.isfinite(ratio) and ratio > 0 for ratio in ratios):
         raise UserError("--ratios takes two or three numbers above 0: train, val and, if you want one, test.")
-    names = ("train", "val", "test")[: len(ratios)]
+    dataset, names = Dataset(data), ("train", "val", "test")[: len(ratios)]
     for name in (DATASET_FILE, *(f"{name}.txt" for name in names)):
         if (out / name).exists():
             raise BadFile(out / name, "exists already, and runs may depend on it. Choose another --out.")

@@ -1,6 +1,5 @@
 """One training step. Nothing in it waits on the device."""
 
-import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from detector import registry
+from detector import log, registry
 from detector.engine import optim  # noqa: F401 (registers the optimisers)
 from detector.engine.distributed import World
 from detector.engine.ema import EMA
@@ -22,16 +21,15 @@ from detector.model.transfer import freeze
 from detector.schema import Config
 from detector.structures import Batch, Targets
 
-log = logging.getLogger("detector")
-
 
 class Step:
     """Owns all that a step changes: the model, its average, the optimiser and the loss scaler."""
 
-    def __init__(self, model: Detector, config: Config, device: torch.device, world: World, batch: int) -> None:
+    def __init__(self, model: Detector, config: Config, world: World, batch: int) -> None:
         """`batch` is the number of images in a step, over all processes."""
-        settings = self.settings = config.train
-        self.device, self.batch, self.precision = device, batch, choose_precision(settings.precision, device)
+        self.settings = settings = config.train
+        self.device = device = world.device
+        self.batch, self.precision = batch, choose_precision(settings.precision, device)
         self.model = model.channels_last(device).train()
         for module in model.modules():
             if isinstance(module, nn.BatchNorm2d):
@@ -41,18 +39,22 @@ class Step:
         if any(parameter.requires_grad for parameter in self.criterion.parameters()):
             raise UserError("A loss term or assigner cannot have trainable parameters; put them in the head.")
         self.ema = EMA(model, settings.ema_decay, settings.ema_ramp)
-        self.optimizer = registry.build(
-            "optimizer", config.optimizer, "optimizer", model=model, precision=self.precision
-        )
+        offered = {"model": model, "precision": self.precision}
+        self.optimizer = registry.build("optimizer", config.optimizer, "optimizer", **offered)
         self.peak_rates = [float(group["lr"]) for group in self.optimizer.param_groups]
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.precision == torch.float16)
         self.steps_per_update = max(round(settings.accumulate_to / batch), 1)
         self.trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.parallel = DistributedDataParallel(model, broadcast_buffers=False) if world.size > 1 else None
-        self._eager = (model if self.parallel is None else self.parallel, self.criterion)
+        self._eager: tuple[Any, Any] = (model if self.parallel is None else self.parallel, self.criterion)
         self._network: Callable[..., Any] = self._eager[0]
         self._loss: Callable[..., Tensor] = self.criterion
-        self._graphed = self._prepare_graphs(world) if settings.cuda_graph else None
+        self._graphed = None
+        if settings.cuda_graph:
+            if device.type != "cuda" or world.size > 1 or self.steps_per_update > 1:
+                raise UserError("train.cuda_graph needs one GPU, and train.accumulate_to no larger than the batch.")
+            self._graphed = Graphed(self._run)
+        self._place_rates()
 
     def __call__(self, batch: Batch, lr_factor: float, update: bool = True) -> Tensor:
         """Add the batch's gradients, and with `update` apply those gathered. Returns the loss terms."""
@@ -97,14 +99,9 @@ class Step:
         self.scaler.scale(terms.sum() * self.batch).backward()
         return terms.detach()
 
-    def _prepare_graphs(self, world: World) -> Graphed:
-        if self.device.type != "cuda" or world.size > 1 or self.steps_per_update > 1:
-            raise UserError("train.cuda_graph needs one GPU, and train.accumulate_to no larger than the batch.")
-        self._rates_to_device()
-        return Graphed(self._run)
-
-    def _rates_to_device(self) -> None:
-        for group in self.optimizer.param_groups:
+    def _place_rates(self) -> None:
+        """A graph sees a learning rate change only if it is a tensor on the device."""
+        for group in self.optimizer.param_groups if self._graphed else ():
             group["lr"] = torch.tensor(float(group["lr"]), device=self.device)
 
     def state_dict(self) -> dict[str, Any]:
@@ -119,5 +116,4 @@ class Step:
             self.scaler.load_state_dict(state["scaler"])
         self.ema.model.load_state_dict(averaged)
         self.ema.updates = state["ema_updates"]
-        if self._graphed:
-            self._rates_to_device()
+        self._place_rates()

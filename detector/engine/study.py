@@ -1,15 +1,13 @@
 """A study's file: variants of a model, trained by one recipe and compared with the first."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
-from detector.config import find_config
-from detector.files import BadFile, PathLike, read_yaml
-from detector.metrics.protocols import PROTOCOLS
+from detector.config import find_config, to_dataclass
+from detector.errors import BadFile, blaming
+from detector.files import PathLike, read_yaml
+from detector.metrics import PROTOCOLS
 
 
 @dataclass
@@ -21,7 +19,7 @@ class Variant:
 
 @dataclass
 class Study:
-    recipe: str
+    recipe: list[str]
     variants: dict[str, Variant]
     title: str = ""
     protocol: str = "coco"
@@ -30,22 +28,21 @@ class Study:
     datasets: dict[str, str] = field(default_factory=dict)  # further ones, by name
 
 
-def load_study(name: PathLike) -> Study:
-    """Paths in a study are relative to its file."""
+def load_study(name: PathLike, recipe: Sequence[str] = ()) -> Study:
+    """Paths in a study are relative to its file. `recipe` replaces its own."""
     path = find_config(name, folders=["studies"])
-    content: dict[str, Any] = read_yaml(path)
-    for variant in content["variants"].values() if isinstance(content.get("variants"), dict) else ():
-        if isinstance(variant, dict) and isinstance(variant.get("config"), str):
-            variant["config"] = [variant["config"]]
-    try:
-        study = OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(Study), content))
-    except OmegaConfBaseException as error:
-        raise BadFile(path, str(error).splitlines()[0]) from error
-    assert isinstance(study, Study)
+    content = read_yaml(path)
+    variants = content["variants"].values() if isinstance(content.get("variants"), dict) else ()
+    for holder, key in [(content, "recipe"), *((variant, "config") for variant in variants)]:
+        if isinstance(holder, dict) and isinstance(holder.get(key), str):  # one name stands for a list of one
+            holder[key] = [holder[key]]
+    with blaming(path):
+        study: Study = to_dataclass(Study, content)
+        for variant in study.variants.values():
+            variant.config = [str(find_config(own, path.parent)) for own in variant.config]
     if not study.variants or study.protocol not in PROTOCOLS:
         raise BadFile(path, f"a study needs at least one variant, and a protocol from: {', '.join(PROTOCOLS)}")
-    study.title, study.recipe = study.title or path.stem, str(find_config(study.recipe, path.parent))
+    study.title = study.title or path.stem
+    study.recipe = list(recipe) or [str(find_config(own, path.parent)) for own in study.recipe]
     study.datasets = {name: str(path.parent / Path(place).expanduser()) for name, place in study.datasets.items()}
-    for variant in study.variants.values():
-        variant.config = [str(find_config(own, path.parent)) for own in variant.config]
     return study

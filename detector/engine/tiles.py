@@ -76,10 +76,7 @@ def _partners(
     """For each box, the (IoU, index) of the other views' boxes that may be the same object."""
     partners, members = defaultdict(list), [np.flatnonzero(view == index) for index in range(len(frames))]
     for first, second in combinations(range(len(frames)), 2):
-        low, high = (
-            np.maximum(frames[first, :2], frames[second, :2]),
-            np.minimum(frames[first, 2:], frames[second, 2:]),
-        )
+        low, high = frames[[first, second], :2].max(0), frames[[first, second], 2:].min(0)
         if (low >= high).any():
             continue
         sides = []

@@ -1,31 +1,36 @@
-"""The training loop: epochs, validation, checkpoints and when to stop."""
+"""The training loop: epochs, validation and when to stop."""
 
-import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from functools import partial
 
 import torch
 from tqdm import tqdm
 
+from detector import log
 from detector.data.loader import Request
+from detector.data.splits import HOLDOUT, TrainingData, short_keys
 from detector.engine.checkpoint import Checkpoint
 from detector.engine.distributed import World
 from detector.engine.ema import float_tensors
-from detector.engine.run_folder import Row, RunFolder
+from detector.engine.feed import Feed
+from detector.engine.run_folder import Row
 from detector.engine.schedule import Schedule, TimedSchedule
 from detector.engine.step import Step
 from detector.engine.validate import Validator
 from detector.errors import UserError
+from detector.loss import pack_targets
+from detector.model import Detector
+from detector.schema import Config
 from detector.structures import Batch
-
-log = logging.getLogger("detector")
 
 TRAINED_PER_VALIDATED = 10  # images; the default keeps validation to a few per cent of a run
 DIVERGED_RATIO = 100  # of an epoch's loss to the first epoch's
+_LONG_STEPS, _LONG_MINUTES = 10_000, 20  # a run that repays compiling
 _CLOSING_SECONDS = 2.5  # for the last checkpoint, the plots and the interpreter's exit
 
 
@@ -47,111 +52,109 @@ class Progress:
     def best(self) -> Row | None:
         return max((row for row in self.history if "val/map" in row), key=lambda row: row["val/map"], default=None)
 
-    @property
-    def seconds(self) -> float:
-        return self.history[-1]["seconds"] if self.history else 0.0
 
-
-@dataclass
 class Trainer:
-    step: Step
-    schedule: Schedule
-    validator: Validator
-    world: World
-    progress: Progress
-    template: Checkpoint  # the parts of a checkpoint that never change
-    started: float  # by time.monotonic, as if the run had never been interrupted
-    _validation_seconds: float = 0.0
-    _reserves: deque[float] = field(default_factory=lambda: deque([_CLOSING_SECONDS], maxlen=8))
+    def __init__(
+        self, config: Config, data: TrainingData, model: Detector, world: World, progress: Progress, started: float
+    ) -> None:
+        """`started` is by `time.monotonic`, as if the run had never been interrupted."""
+        self.config, self.world, self.progress, self.started = config, world, progress, started
+        pack = partial(pack_targets, strides=model.strides, tiny_boxes=config.loss.tiny_boxes)
+        with world.failing_together():
+            self.feed = Feed(data.train, config, pack, world)
+            self.validator = Validator(data.val, config, pack, world, self.feed.spare_bytes)
+        self.step, self.steps = Step(model, config, world, self.feed.batch), self.feed.source.steps
+        self.schedule = Schedule(config, self.steps)
+        if config.train.minutes:
+            deadline = started + 60 * config.train.minutes
+            self.schedule = TimedSchedule(config, self.steps, deadline, len(progress.history), progress.done)
+        held_out = data.val_keys if data.val_name == HOLDOUT else []
+        self._blank = Checkpoint(config, data.train.names, {}, 0, data.val_name, held_out, short_keys(data.train_keys))
+        self._validation_seconds, self._reserves = 0.0, deque([_CLOSING_SECONDS], maxlen=8)
 
     def checkpoint(self, resumable: bool) -> Checkpoint:
         training = {"step": self.step.state_dict(), "progress": asdict(self.progress)} if resumable else None
         weights, epoch = self.step.ema.model.state_dict(), len(self.progress.history)
-        return replace(self.template, weights=weights, epoch=epoch, training=training)
+        return replace(self._blank, weights=weights, epoch=epoch, training=training)
 
-    def fit(
-        self, batches: Iterator[tuple[Request, Batch]], folder: RunFolder | None, on_epoch: Callable[[Row], Any] | None
-    ) -> None:
-        """Only the leading process has a `folder`."""
-        progress = self.progress
-        while not progress.finished:
-            row = self.train_one_epoch(len(progress.history), batches)
-            self._refuse_divergence(row)
-            progress.finished = progress.done >= 1
-            if progress.finished or self._validation_due(row):
-                began = time.monotonic()
-                row |= self.validator(self.step.ema.model)  # type: ignore[arg-type]
-                self._validation_seconds = time.monotonic() - began
-            row["seconds"] = round(time.monotonic() - self.started, 2)
-            progress.history.append(row)
-            progress.finished |= self._out_of_patience(row)
-            if folder:
-                best = self.checkpoint(resumable=False) if progress.best is row else None
-                folder.save(self.checkpoint(resumable=True), best, progress.history)
-                folder.log(row)
+    def epochs(self) -> Generator[Row, None, None]:
+        """Train to the end, and give each epoch's row as it is done."""
+        progress, settings = self.progress, self.config.train
+        long = settings.minutes >= _LONG_MINUTES if settings.minutes else self.steps * settings.epochs >= _LONG_STEPS
+        if compiled := {"true": True, "false": False, "auto": long}[settings.compile.lower()]:
+            self.step.compile()
+        with closing(self.feed.stream(self.schedule.requests(len(progress.history)), compiled)) as batches:
+            while not progress.finished:
+                row = self.train_one_epoch(len(progress.history), batches)
+                self._refuse_divergence(row)
+                if progress.done >= 1 or self._validation_due(row):
+                    began = time.monotonic()
+                    row |= self.validator(self.step.ema.model)
+                    self._validation_seconds = time.monotonic() - began
+                row["seconds"] = round(time.monotonic() - self.started, 2)
+                progress.history.append(row)
                 log.info(self._describe(row))
-                if on_epoch:
-                    on_epoch(dict(row))
+                progress.finished = progress.done >= 1 or self._out_of_patience(row)
+                yield row
 
     def train_one_epoch(self, epoch: int, batches: Iterator[tuple[Request, Batch]]) -> Row:
-        step, schedule, steps = self.step, self.schedule, self.schedule.steps_per_epoch
-        seed = hash((self.template.config.train.seed, epoch, self.world.rank))
-        torch.manual_seed(seed)  # for blocks that draw random numbers, such as dropout
+        step, schedule = self.step, self.schedule
+        torch.manual_seed(hash((self.config.train.seed, epoch, self.world.rank)))  # for blocks such as dropout
         total = torch.zeros(len(step.criterion.names), device=step.device)
-        with tqdm(range(steps), f"epoch {epoch + 1}", leave=False, disable=None if self.world.leads else True) as bar:
-            for index in bar:
+        hidden = None if self.world.leads else True  # None hides the bar unless there is a terminal
+        with tqdm(range(1, self.steps + 1), f"epoch {epoch + 1}", leave=False, disable=hidden) as bar:
+            for count in bar:
                 began = time.monotonic()
                 request, batch = next(batches)
-                lr_factor = schedule.lr_factor(schedule.position(epoch, index))
-                total += step(batch, lr_factor, (index + 1) % step.steps_per_update == 0 or index + 1 == steps)
+                lr_factor = schedule.lr_factor(schedule.progress(epoch, count - 1))
+                total += step(batch, lr_factor, update=count % step.steps_per_update == 0 or count == self.steps)
                 if isinstance(schedule, TimedSchedule):
-                    reserve = self._closing_seconds(time.monotonic() - began, request.size)
-                    schedule.advance(epoch + (index + 1) / steps, reserve)
-                    schedule.now = self.world.gather(schedule.now)[0]  # the leader's clock
-                self.progress.done = schedule.position(epoch, index + 1).progress
+                    schedule.advance(epoch + count / self.steps, self._reserve(time.monotonic() - began, request.size))
+                    schedule.done = self.world.gather(schedule.done)[0]  # by the leader's clock
+                self.progress.done = schedule.progress(epoch, count)
                 if self.progress.done >= 1:
                     break
         buffers = [own for model in (step.model, step.ema.model) for own in model.buffers() if own.is_floating_point()]
         self.world.average([total, *buffers])
-        losses = zip(step.criterion.names, (total / (index + 1)).tolist(), strict=True)
+        losses = zip(step.criterion.names, (total / count).tolist(), strict=True)
         row: Row = {"epoch": epoch + 1, "imgsz": request.size, "lr": step.peak_rates[0] * lr_factor}
         return row | {f"train/{name}": value for name, value in losses}
 
-    def _closing_seconds(self, step_seconds: float, size: int) -> float:
+    def _reserve(self, step_seconds: float, size: int) -> float:
         """The time to keep for the last step and all that follows it."""
         # Until it has been measured, validating an image is taken to cost as much as training on one.
-        per_image = step_seconds / self.step.batch * (self.template.config.train.imgsz / size) ** 2
+        per_image = step_seconds / self.step.batch * (self.config.train.imgsz / size) ** 2
         validation = 1.2 * self._validation_seconds or per_image * len(self.validator.split)
         self._reserves.append(validation + step_seconds + _CLOSING_SECONDS)
         return min(self._reserves)  # one slow step must not end the run
 
     def _validation_due(self, row: Row) -> bool:
-        images_per_epoch = self.schedule.steps_per_epoch * self.step.batch
-        automatic = math.ceil(TRAINED_PER_VALIDATED * len(self.validator.split) / images_per_epoch)
-        schedule = self.template.config.schedule
+        automatic = math.ceil(TRAINED_PER_VALIDATED * len(self.validator.split) / (self.steps * self.step.batch))
+        schedule = self.config.schedule
         return row["epoch"] % (schedule.validate_every or min(automatic, schedule.patience or automatic)) == 0
 
     def _out_of_patience(self, row: Row) -> bool:
-        patience, best = self.template.config.schedule.patience, self.progress.best
-        stop = bool(patience and best and "val/map" in row and row["epoch"] - best["epoch"] >= patience)
-        if stop and self.world.leads and not self.progress.finished:
+        patience, best = self.config.schedule.patience, self.progress.best
+        if stop := bool(patience and best and "val/map" in row and row["epoch"] - best["epoch"] >= patience):
             log.info("Stopping early: mAP has not improved for %d epochs.", patience)
         return stop
 
     def _refuse_divergence(self, row: Row) -> None:
-        first, loss = (
-            sum(v for k, v in own.items() if k.startswith("train/")) for own in ([*self.progress.history, row][0], row)
-        )
+        first = self.progress.history[0] if self.progress.history else row
+        loss, limit = sum(_losses(row).values()), DIVERGED_RATIO * max(sum(_losses(first).values()), 1)
         weights = torch.stack(torch._foreach_norm(float_tensors(self.step.model)))
-        if not (weights.isfinite().all() and math.isfinite(loss) and loss <= DIVERGED_RATIO * max(first, 1)):
+        if not (weights.isfinite().all() and math.isfinite(loss) and loss <= limit):
             raise Diverged(
                 f"Training diverged in epoch {row['epoch']}, with a loss of {loss:.4g}. last.pt still holds the end of "
                 f"epoch {row['epoch'] - 1}. Try a lower optimizer.lr, or train.precision=float32."
             )
 
     def _describe(self, row: Row) -> str:
-        settings = self.template.config.train
-        place = f"({self.progress.done:.0%})" if settings.minutes else f"of {settings.epochs}"
-        losses = "  ".join(f"{key[6:]} {value:.3f}" for key, value in row.items() if key.startswith("train/"))
+        place = f"({self.progress.done:.0%})" if self.config.train.minutes else f"of {self.config.train.epochs}"
+        losses = "  ".join(f"{name} {value:.3f}" for name, value in _losses(row).items())
         scores = f"  mAP50 {row['val/map50']:.3f}  mAP {row['val/map']:.3f}" if "val/map" in row else ""
         return f"epoch {row['epoch']} {place}  {row['imgsz']} px  {losses}  {row['seconds']:.0f} s{scores}"
+
+
+def _losses(row: Row) -> Row:
+    return {key.removeprefix("train/"): value for key, value in row.items() if key.startswith("train/")}

@@ -1,6 +1,7 @@
 """Reading an Ultralytics YOLOv8 checkpoint without that package, and without running anything that it names."""
 
 import io
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -9,22 +10,14 @@ import torch
 from torch import Tensor
 
 from detector.config import SHIPPED, load_config
-from detector.files import BadFile, PathLike
+from detector.errors import BadFile
+from detector.files import PathLike
 from detector.model import Detector
-from detector.schema import MAX_IMGSZ, SIZE_STEP, Config
+from detector.schema import MAX_IMGSZ, SIZE_STEP, STRIDES, Config
 
-_BACKBONE = [("Conv", "backbone.stem")]
-for _level in ("p2", "p3", "p4", "p5"):
-    _BACKBONE += [("Conv", f"backbone.{_level}.down"), ("C2f", f"backbone.{_level}.block")]
-_BACKBONE += [("SPPF", "backbone.sppf")]
-
+_SCALES = {16: "n", 32: "s", 48: "m", 64: "l", 80: "x"}  # by the stem's width
 _INNER_NAMES = {
-    "C2f": {
-        r"^cv1": "split",
-        r"^cv2": "merge",
-        r"^m\.(\d+)\.cv1": r"bottlenecks.\1.first",
-        r"^m\.(\d+)\.cv2": r"bottlenecks.\1.second",
-    },
+    "C2f": {r"^cv1": "split", r"^cv2": "merge", r"^m\.": "bottlenecks.", "cv1": "first", "cv2": "second"},
     "SPPF": {r"^cv1": "reduce", r"^cv2": "merge"},
 }
 
@@ -36,9 +29,7 @@ class _Inert:
         pass
 
     def __setstate__(self, state: Any) -> None:
-        self.fields = state if isinstance(state, dict) else {}
-
-    fields: dict[str, Any] = {}  # noqa: RUF012 (replaced, never changed)
+        self.fields: dict[str, Any] = state if isinstance(state, dict) else {}
 
 
 def convert(path: PathLike, data: bytes, named: list[str]) -> tuple[Config, list[str], dict[str, Tensor]]:
@@ -49,33 +40,30 @@ def convert(path: PathLike, data: bytes, named: list[str]) -> tuple[Config, list
     try:
         model = content.get("ema") or content["model"]
         layers = list(model.fields["_modules"]["model"].fields["_modules"].values())
-        names = model.fields["names"]
-        classes = [str(names[index]) for index in range(len(names))]
+        classes = [str(model.fields["names"][index]) for index in range(len(model.fields["names"]))]
         described = str((model.fields.get("yaml") or {}).get("yaml_file") or type(model).__name__)
         imgsz = (content.get("train_args") or {}).get("imgsz")
+        activations = {type(part).__name__ for name, part in _parts(model) if name.endswith(".act.")}
     except (AttributeError, KeyError, TypeError) as error:
         raise BadFile(path, "an Ultralytics file, but it holds no model that can be read") from error
     kinds = [type(layer).__name__ for layer in layers]
-    activations = {
-        type(part.fields["_modules"].get("act")).__name__ for part in _parts(model) if type(part).__name__ == "Conv"
-    }
     for levels in (["p3", "p4", "p5"], ["p2", "p3", "p4", "p5"]):
         if kinds == [kind for kind, _ in _layout(levels)] and activations == {"SiLU"}:
             weights = dict(_rename(layers, levels))
             if config := _fitting_config(weights, levels, len(classes)):
                 if isinstance(imgsz, int) and 0 < imgsz <= MAX_IMGSZ:
-                    config.train.imgsz = -(-imgsz // SIZE_STEP) * SIZE_STEP
+                    config.train.imgsz = math.ceil(imgsz / SIZE_STEP) * SIZE_STEP
                 return config, classes, weights
-    raise BadFile(
-        path,
-        f"holds {described} (layers: {', '.join(dict.fromkeys(kinds))}). "
-        "Only YOLOv8 detection models, n to x, with or without P2, can be loaded.",
-    )
+    limit = "Only YOLOv8 detection models, n to x, with or without P2, can be loaded."
+    raise BadFile(path, f"holds {described} (layers: {', '.join(dict.fromkeys(kinds))}). {limit}")
 
 
 def _layout(levels: list[str]) -> list[tuple[str, str]]:
     """The kind of each layer in the file's flat list, and its path in our model."""
-    layout = list(_BACKBONE)
+    layout = [("Conv", "backbone.stem")]
+    for level in STRIDES:
+        layout += [("Conv", f"backbone.{level}.down"), ("C2f", f"backbone.{level}.block")]
+    layout += [("SPPF", "backbone.sppf")]
     for level in levels[-2::-1]:
         layout += [("Upsample", ""), ("Concat", ""), ("C2f", f"neck.top_down.{level}.block")]
     for level in levels[1:]:
@@ -87,30 +75,22 @@ def _rename(layers: list[_Inert], levels: list[str]) -> Iterator[tuple[str, Tens
     head = {rf"^cv2\.{index}": f"{level}.box" for index, level in enumerate(levels)}
     head |= {rf"^cv3\.{index}": f"{level}.classes" for index, level in enumerate(levels)}
     for layer, (kind, path) in zip(layers, _layout(levels), strict=True):
-        for name, tensor in _tensors(layer):
+        for name, part in _parts(layer):
             for pattern, ours in {**(_INNER_NAMES | {"Detect": head}).get(kind, {}), r"\bbn\b": "norm"}.items():
                 name = re.sub(pattern, ours, name)
-            if not name.startswith("dfl."):  # the constants 0 to 15
-                yield f"{path}.{name}", tensor.detach().float() if tensor.is_floating_point() else tensor
+            for key, tensor in {**part.fields.get("_parameters", {}), **part.fields.get("_buffers", {})}.items():
+                if tensor is not None and not name.startswith("dfl."):  # the constants 0 to 15
+                    yield f"{path}.{name}{key}", tensor.detach().float() if tensor.is_floating_point() else tensor
 
 
-def _parts(module: _Inert) -> Iterator[_Inert]:
-    yield module
-    for child in filter(None, module.fields.get("_modules", {}).values()):
-        yield from _parts(child)
-
-
-def _tensors(module: _Inert, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    for group in ("_parameters", "_buffers"):
-        yield from ((prefix + name, own) for name, own in module.fields.get(group, {}).items() if own is not None)
+def _parts(module: _Inert, prefix: str = "") -> Iterator[tuple[str, _Inert]]:
+    yield prefix, module
     for name, child in module.fields.get("_modules", {}).items():
-        if child is not None:
-            yield from _tensors(child, f"{prefix}{name}.")
+        yield from _parts(child, f"{prefix}{name}.") if child else ()
 
 
 def _fitting_config(weights: dict[str, Tensor], levels: list[str], classes: int) -> Config | None:
-    scale = {16: "n", 32: "s", 48: "m", 64: "l", 80: "x"}.get(len(weights.get("backbone.stem.conv.weight", ())))
-    if scale is None or not classes:
+    if not classes or not (scale := _SCALES.get(len(weights.get("backbone.stem.conv.weight", ())))):
         return None
     config = load_config([SHIPPED / f"models/yolov8{scale}.yaml"], [f"model.levels=[{','.join(levels)}]"])
     with torch.random.fork_rng([]):

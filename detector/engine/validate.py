@@ -1,6 +1,5 @@
 """Validation during training: the loss terms and COCO AP of the averaged model, in one pass."""
 
-import copy
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +15,7 @@ from detector.engine.predictor import batches_by_shape, to_detections
 from detector.loss import Criterion
 from detector.metrics.coco import score_coco
 from detector.model import Detector, to_input
-from detector.model.packed import pack_convolutions
+from detector.model.packed import for_inference
 from detector.model.postprocess import SCORING, Found, select
 from detector.records import Kind, Split
 from detector.schema import Config
@@ -26,24 +25,20 @@ FIGURES = ("map", "map50", "precision", "recall")
 
 
 class Validator:
-    def __init__(
-        self, split: Split, config: Config, pack: Pack, device: torch.device, world: World, store_budget: float
-    ) -> None:
+    def __init__(self, split: Split, config: Config, pack: Pack, world: World, store_budget: float) -> None:
         """Each process takes every `world.size`-th image."""
-        self.split, self.pack, self.device, self.world = split, pack, device, world
+        self.split, self.pack, self.device, self.world = split, pack, world.device, world
         self.own = clean(split.take(np.arange(len(split)) % world.size == world.rank))
         self.store = ImageStore(self.own.images, config.train.imgsz, store_budget)
         self.frames = [Letterbox.plan(size, config.train.imgsz) for size in self.own.images.size]
         self.selection = replace(SCORING, multi_label=config.scoring.multi_label)
         self.starts = self.own.box_starts()
-        self.criterion = Criterion(config.loss).to(device).eval()
+        self.criterion = Criterion(config.loss).to(self.device).eval()
 
     @torch.no_grad()
     def __call__(self, averaged: Detector) -> dict[str, float]:
         """Runs in float32, so that the figures are those that `evaluate` gives."""
-        model = copy.deepcopy(averaged).fuse().channels_last(self.device)
-        if self.device.type == "cpu":
-            pack_convolutions(model)
+        model = for_inference(averaged, self.device)
         found: dict[int, Found] = {}
         losses = torch.zeros(len(self.criterion.names), device=self.device)
         for batch in batches_by_shape(self.frames, self.device):

@@ -3,5 +3,3 @@
 from detector.loss import assigner, iou
 from detector.loss.criterion import Criterion
 from detector.loss.targets import pack_targets
-
-__all__ = ["Criterion", "assigner", "iou", "pack_targets"]

@@ -2,14 +2,8 @@
 
 import numpy as np
 
+from detector.metrics import matching
 from detector.metrics.curves import IOU_THRESHOLDS, Curve, Scores, at_thresholds, collect_scores, envelope
-from detector.metrics.matching import (
-    by_class_and_score,
-    greedy_match,
-    overlapping_pairs,
-    rank_in_group,
-    regions_per_class,
-)
 from detector.records import Boxes, Detections, Kind, Split, rows
 
 OFFICIAL_MAX_DET = 100  # per image and class
@@ -19,10 +13,10 @@ SIZES = {"all": (0, 1e10), "small": (0, 32**2), "medium": (32**2, 96**2), "large
 
 def score_coco(split: Split, detections: Detections, max_det: int | None = None) -> Scores:
     cap, class_count = max_det or OFFICIAL_MAX_DET, len(split.classes)
-    truth = regions_per_class(split.boxes, class_count)
-    detections = by_class_and_score(detections)
+    truth = matching.regions_per_class(split.boxes, class_count)
+    detections = matching.by_class_and_score(detections)
     if np.bincount(detections.image).max(initial=0) > cap:
-        detections = rows(detections, rank_in_group(detections.image * class_count + detections.classes) < cap)
+        detections = rows(detections, matching.rank_in_group(detections.image * class_count + detections.classes) < cap)
     wanted = _in_sizes(truth.area) & (truth.kind == Kind.OBJECT)  # (sizes, G)
     contested, hit, matched = _match(detections, truth, wanted, class_count)
     unmatched_counts = _in_sizes(detections.box_area)  # an unmatched detection is false only in its own size range
@@ -47,10 +41,8 @@ def score_coco(split: Split, detections: Detections, max_det: int | None = None)
     scores = collect_scores("coco", split.names, at_thresholds(ap[:, 0]) | by_size, curves)
     groups, counts = np.unique((truth.image * class_count + truth.classes)[wanted[0]], return_counts=True)
     if crowded := len(np.unique(groups[counts > cap] // class_count)):
-        scores.notes.append(
-            f"{crowded:,} images hold more than {cap} objects of one class, and only {cap} detections per image "
-            "and class are scored. Raise --max-det."
-        )
+        advice = f"only {cap} detections per image and class are scored. Raise --max-det."
+        scores.notes.append(f"{crowded:,} images hold more than {cap} objects of one class, and {advice}")
     return scores
 
 
@@ -63,14 +55,14 @@ def _match(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The M detections that overlap some box, then (sizes, thresholds, M) whether each hit a wanted box, and any."""
     crowd = truth.kind != Kind.OBJECT
-    pairs = overlapping_pairs(detections, truth, IOU_THRESHOLDS[0], region=crowd)
+    pairs = matching.overlapping_pairs(detections, truth, IOU_THRESHOLDS[0], region=crowd)
     pairs = rows(pairs, np.lexsort((pairs.overlap, pairs.detection)))  # the later pair wins, so the best comes last
     # Any wanted box is preferred to any ignored one.
     appeal = (1 + wanted.T[pairs.truth, :, None].astype(np.uint8)) * (pairs.overlap[:, None, None] >= IOU_THRESHOLDS)
     contests = len(SIZES), len(IOU_THRESHOLDS)
     group = truth.image[pairs.truth] * class_count + truth.classes[pairs.truth]
     appeal = appeal.reshape(-1, contests[0] * contests[1])
-    contested, choice = greedy_match(pairs.detection, pairs.truth, group, appeal, crowd[pairs.truth])
+    contested, choice = matching.greedy_match(pairs.detection, pairs.truth, group, appeal, crowd[pairs.truth])
     choice = np.ascontiguousarray(choice.T).reshape(*contests, len(contested))
     hit = np.stack([np.append(own, False)[taken] for own, taken in zip(wanted, choice, strict=True)])
     return contested, hit, choice >= 0
@@ -85,6 +77,5 @@ def _average_precision(
     counted = true_positives + (unmatched_counts.cumsum(dtype=np.int32)[places] - excused)
     precision = np.pad(envelope(true_positives / np.maximum(counted, 1)), ((0, 0), (0, 1)))
     hits_needed = np.searchsorted(np.arange(positives + 1) / positives, RECALL_LEVELS)
-    return np.array(
-        [own[np.searchsorted(hits, hits_needed)].mean() for own, hits in zip(precision, true_positives, strict=True)]
-    )
+    reached = np.stack([np.searchsorted(hits, hits_needed) for hits in true_positives])
+    return np.take_along_axis(precision, reached, 1).mean(1)

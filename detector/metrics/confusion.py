@@ -4,17 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from detector.metrics import matching
 from detector.metrics.coco import RECALL_LEVELS
-from detector.metrics.curves import Curve, sampled_precision
-from detector.metrics.matching import (
-    Pairs,
-    best_pairs,
-    by_class_and_score,
-    greedy_match,
-    overlapping_pairs,
-    regions_per_class,
-)
-from detector.records import Boxes, Detections, Kind, Split, rows
+from detector.metrics.curves import Curve
+from detector.metrics.matching import Pairs, overlapping_pairs
+from detector.records import Boxes, Detections, Kind, Split, first_of_each, rows
 
 MATCH_IOU, BACKGROUND_IOU = 0.5, 0.1
 ERRORS = ("class", "location", "duplicate", "background", "missed")
@@ -23,11 +17,6 @@ ERRORS = ("class", "location", "duplicate", "background", "missed")
 class Confusion(NamedTuple):
     matrix: np.ndarray  # (K + 1, K + 1): rows are true classes, columns predicted ones, and the last is background
     mistakes: np.ndarray  # (N,) for each image, its missed objects plus its false detections
-
-
-class Loss(NamedTuple):
-    errors: int
-    ap: float  # the gain in mAP50 from mending every error of this kind
 
 
 def confusion(split: Split, detections: Detections, confidence: float) -> Confusion:
@@ -46,8 +35,8 @@ def confusion(split: Split, detections: Detections, confidence: float) -> Confus
     return Confusion(matrix, np.bincount(wrong, minlength=len(split)))
 
 
-def lost_ap(split: Split, detections: Detections) -> dict[str, Loss]:
-    """Mend one kind of error at a time and measure the gain in mAP50, after TIDE (Bolya et al. 2020)."""
+def lost_ap(split: Split, detections: Detections) -> dict[str, tuple[int, float]]:
+    """For each kind of error, how many there are and the mAP50 gained by mending them (TIDE, Bolya et al. 2020)."""
     detections, truth, taken = _hits(split, detections)
     hit = taken >= 0
     kind, target = _classify(detections, truth, hit)
@@ -61,26 +50,22 @@ def lost_ap(split: Split, detections: Detections) -> dict[str, Loss]:
         for index in np.unique(truth.classes):
             own = order[bounds[index] : bounds[index + 1]]
             curve = Curve.of(detections.score[own], hits[own], max(int(positives[index]), 1))
-            ap.append(sampled_precision(curve.recall, curve.precision, RECALL_LEVELS).mean() if positives[index] else 1)
+            ap.append(curve.precision_at(RECALL_LEVELS).mean() if positives[index] else 1)
         return float(np.mean(ap)) if ap else 0.0
 
     everything = np.ones(len(hit), bool)
     before, losses = mean_ap(everything, hit, detections.classes, truth.classes), {}
     for index, name in enumerate(ERRORS[:-1]):
+        own = kind == index
         # The best-scoring error on each unfound box becomes a hit; the others vanish.
-        errors = np.flatnonzero((kind == index) & (target >= 0))
-        errors = errors[~found[target[errors]]]
+        errors = np.flatnonzero(own & ~np.append(found, True)[target])
         errors = errors[np.argsort(-detections.score[errors], kind="stable")]
-        mended = errors[np.unique(target[errors], return_index=True)[1]]
+        mended = errors[first_of_each(target[errors])]
         hits, classes = hit.copy(), detections.classes.copy()
         hits[mended], classes[mended] = True, truth.classes[target[mended]]
-        losses[name] = Loss(
-            int((kind == index).sum()), mean_ap(hits | (kind != index), hits, classes, truth.classes) - before
-        )
+        losses[name] = int(own.sum()), mean_ap(hits | ~own, hits, classes, truth.classes) - before
     missed = ~found & ~np.isin(np.arange(len(found)), target)
-    losses["missed"] = Loss(
-        int(missed.sum()), mean_ap(everything, hit, detections.classes, truth.classes[~missed]) - before
-    )
+    losses["missed"] = int(missed.sum()), mean_ap(everything, hit, detections.classes, truth.classes[~missed]) - before
     return losses
 
 
@@ -91,7 +76,7 @@ def _classify(detections: Detections, truth: Boxes, hit: np.ndarray) -> tuple[np
     kind, target = np.full(len(hit), ERRORS.index("background")), np.full(len(hit), -1)
     # A later line overrules an earlier one.
     for name, mask in (("location", same & ~close), ("class", ~same & close), ("duplicate", same & close)):
-        best = best_pairs(rows(pairs, mask))
+        best = matching.best_pairs(rows(pairs, mask))
         kind[best.detection], target[best.detection] = ERRORS.index(name), best.truth
     kind[hit] = target[hit] = -1
     return kind, target
@@ -99,24 +84,19 @@ def _classify(detections: Detections, truth: Boxes, hit: np.ndarray) -> tuple[np
 
 def _hits(split: Split, detections: Detections) -> tuple[Detections, Boxes, np.ndarray]:
     """The detections and boxes that count, and the box of its own class that each detection takes, or −1."""
-    everything, detections = regions_per_class(split.boxes, len(split.classes)), by_class_and_score(detections)
-    truth, regions = (
-        rows(everything, everything.kind == Kind.OBJECT),
-        rows(everything, everything.kind != Kind.OBJECT),
-    )
+    boxes = matching.regions_per_class(split.boxes, len(split.classes))
+    truth, regions = rows(boxes, boxes.kind == Kind.OBJECT), rows(boxes, boxes.kind != Kind.OBJECT)
+    detections = matching.by_class_and_score(detections)
     taken = _take(overlapping_pairs(detections, truth, MATCH_IOU), truth, len(detections.score))
-    counted = np.ones(len(taken), bool)
-    counted[overlapping_pairs(detections, regions, MATCH_IOU, region=np.ones(len(regions.image), bool)).detection] = (
-        False
-    )
-    counted |= taken >= 0
+    excused = overlapping_pairs(detections, regions, MATCH_IOU, region=np.ones(len(regions.image), bool)).detection
+    counted = (taken >= 0) | ~np.isin(np.arange(len(taken)), excused)
     return rows(detections, counted), truth, taken[counted]
 
 
 def _take(pairs: Pairs, truth: Boxes, count: int) -> np.ndarray:
     pairs = rows(pairs, np.lexsort((pairs.overlap, pairs.detection)))
     appeal = np.ones((len(pairs.truth), 1), np.uint8)
-    choosers, choice = greedy_match(pairs.detection, pairs.truth, truth.image[pairs.truth], appeal)
+    choosers, choice = matching.greedy_match(pairs.detection, pairs.truth, truth.image[pairs.truth], appeal)
     taken = np.full(count, -1)
     taken[choosers] = choice[:, 0]
     return taken

@@ -30,6 +30,13 @@ class Curve(NamedTuple):
     def recall(self) -> np.ndarray:
         return self.true_positives / self.positives
 
+    def precision_at(self, recalls: np.ndarray) -> np.ndarray:
+        """The best precision at a recall of at least each of these, or 0."""
+        return np.append(envelope(self.precision), 0)[np.searchsorted(self.recall, recalls)]
+
+    def area(self) -> float:
+        return float(np.diff(self.recall, prepend=0) @ envelope(self.precision))
+
     def at(self, confidences: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Precision, recall and F1 of the detections that score at least each confidence."""
         kept = np.searchsorted(-self.score, -confidences, "right")
@@ -40,21 +47,6 @@ class Curve(NamedTuple):
 def envelope(precision: np.ndarray) -> np.ndarray:
     """The running maximum from the right."""
     return np.maximum.accumulate(precision[..., ::-1], axis=-1)[..., ::-1]
-
-
-def sampled_precision(recall: np.ndarray, precision: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    """The best precision at a recall of at least each level, or 0."""
-    return np.append(envelope(precision), 0)[np.searchsorted(recall, levels)]
-
-
-def area_under(recall: np.ndarray, precision: np.ndarray) -> float:
-    return float(np.diff(recall, prepend=0) @ envelope(precision))
-
-
-def mean_defined(values: Any) -> float | None:
-    """The mean of the values that are not NaN."""
-    values = np.asarray(values, float)
-    return None if np.isnan(values).all() else float(np.nanmean(values))
 
 
 @dataclass
@@ -69,9 +61,8 @@ class Scores:
 def collect_scores(protocol: str, names: Sequence[str], ap: dict[str, np.ndarray], curves: dict[str, Curve]) -> Scores:
     """`ap` holds a (K,) array for each figure that the protocol defines, with NaN for a class with no truth."""
     confidence = best_confidence(list(curves.values()))
-    undefined = np.full(len(names), np.nan)
     keys = ("map", "map50", "map75", "map_small", "map_medium", "map_large", "precision", "recall")
-    columns = {key: ap.get(key, undefined).copy() for key in keys}
+    columns = {key: ap.get(key, np.full(len(names), np.nan)) for key in keys}
     for index, name in enumerate(names):
         if name in curves:
             precision, recall, _ = curves[name].at(np.array([confidence or 0.0]))
@@ -81,7 +72,7 @@ def collect_scores(protocol: str, names: Sequence[str], ap: dict[str, np.ndarray
         | {key: None if np.isnan(column[index]) else float(column[index]) for key, column in columns.items()}
         for index, name in enumerate(names)
     }
-    means = {key: mean_defined(column) for key, column in columns.items()}
+    means = {key: None if np.isnan(own).all() else float(np.nanmean(own)) for key, own in columns.items()}
     return Scores({"protocol": protocol, **means, "confidence": confidence, "per_class": per_class}, curves)
 
 
@@ -92,13 +83,10 @@ def at_thresholds(ap: np.ndarray) -> dict[str, np.ndarray]:
 
 def best_confidence(curves: Sequence[Curve]) -> float | None:
     """The one confidence threshold that gives the highest F1, averaged over the classes."""
-    scores, changes = [np.empty(0)], [np.empty(0)]
-    for curve in curves:
-        scores.append(curve.score)
-        changes.append(np.diff(2 * curve.true_positives / (curve.counted + curve.positives), prepend=0))
-    score, change = np.concatenate(scores), np.concatenate(changes)
+    score = np.concatenate([[], *(curve.score for curve in curves)])
     if not len(score):
         return None
+    change = np.concatenate([np.diff(2 * c.true_positives / (c.counted + c.positives), prepend=0) for c in curves])
     order = np.argsort(-score)
     score, total = score[order], change[order].cumsum()
     ends = np.flatnonzero(np.append(score[1:] != score[:-1], True))  # a threshold takes all of a tie

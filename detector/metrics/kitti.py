@@ -28,9 +28,7 @@ def score_kitti(split: Split, detections: Detections) -> Scores:
     if np.isnan(truth.occlusion).any():
         raise UserError("The kitti protocol needs each box's truncation and occlusion, which only KITTI labels have.")
     if len(truth.image) and not position.keys() & MIN_OVERLAP.keys():
-        raise UserError(
-            f"The kitti protocol scores {abridge(MIN_OVERLAP)}, and the classes here are {abridge(position)}."
-        )
+        raise UserError(f"The kitti protocol scores {abridge(MIN_OVERLAP)}; the classes here are {abridge(position)}.")
     regions = truth.kind == Kind.DONT_CARE
     pairs = overlapping_pairs(detections, truth, min(MIN_OVERLAP.values()), region=regions, same_class=False)
     table: dict[str, dict[str, dict[str, float | None]]] = {name: {} for name in MIN_OVERLAP}
@@ -63,18 +61,15 @@ def _curve(detections: Detections, truth: Boxes, pairs: Pairs, own: int, neighbo
     def match(merit: np.ndarray, appeal: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each box takes its detection of highest merit, and the first among equals. Also says which are hits."""
         order = np.lexsort((-pairs.detection, merit, pairs.truth))
-        boxes, taken = greedy_match(
-            pairs.truth[order], pairs.detection[order], truth.image[pairs.truth[order]], appeal[order]
-        )
+        offers = rows(pairs, order)
+        boxes, taken = greedy_match(offers.truth, offers.detection, truth.image[offers.truth], appeal[order])
         return taken, wanted[boxes, None] & np.append(valid, False)[taken]
 
     score = detections.score[pairs.detection]
     taken, hit = match(score, np.ones((len(score), 1), np.uint8))
     thresholds = _thresholds(detections.score[taken[hit]], int(wanted.sum()))
-    preferred = valid[pairs.detection]
-    taken, hit = match(
-        pairs.overlap * preferred, (1 + preferred[:, None].astype(np.uint8)) * (score[:, None] >= thresholds)
-    )
+    preferred = valid[pairs.detection].astype(np.uint8)
+    taken, hit = match(pairs.overlap * preferred, (1 + preferred[:, None]) * (score[:, None] >= thresholds))
     could_be_false = np.searchsorted(np.sort(-detections.score[punishable]), -thresholds, "right")
     false_positives = could_be_false - np.append(punishable, False)[taken].sum(0)
     return Curve(thresholds, hit.sum(0), hit.sum(0) + false_positives, int(wanted.sum()))

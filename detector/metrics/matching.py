@@ -21,9 +21,7 @@ def regions_per_class(truth: Boxes, class_count: int) -> Boxes:
     """Turn each DontCare region into a crowd of every class."""
     regions = np.flatnonzero(truth.kind == Kind.DONT_CARE)
     copies = rows(truth, np.repeat(regions, class_count))
-    copies = copies._replace(
-        classes=np.tile(np.arange(class_count), len(regions)), kind=np.full_like(copies.kind, Kind.CROWD)
-    )
+    copies.classes[:], copies.kind[:] = np.tile(np.arange(class_count), len(regions)), Kind.CROWD
     return stack([rows(truth, truth.kind != Kind.DONT_CARE), copies])
 
 
@@ -77,10 +75,7 @@ def overlapping_pairs(
         d = np.repeat(np.arange(start, stop), counts[start:stop])
         t = order[ranges(first[start:stop], counts[start:stop])]
         a, b = detections.xyxy.take(d, 0).T, truth.xyxy.take(t, 0).T
-        width, height = (
-            np.minimum(a[2], b[2]) - np.maximum(a[0], b[0]),
-            np.minimum(a[3], b[3]) - np.maximum(a[1], b[1]),
-        )
+        width, height = (np.minimum(a[axis + 2], b[axis + 2]) - np.maximum(a[axis], b[axis]) for axis in (0, 1))
         touching = np.flatnonzero((width > 0) & (height > 0))
         d, t, intersection = d[touching], t[touching], width[touching] * height[touching]
         whole = detections.box_area[d] + truth.box_area[t] - intersection

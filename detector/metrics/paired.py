@@ -2,7 +2,6 @@
 
 import math
 import statistics
-from collections.abc import Mapping
 
 import numpy as np
 
@@ -14,10 +13,10 @@ def t_quantile(degrees: int, coverage: float = 0.95) -> float:
     return math.sqrt(degrees) * math.tan(np.interp(coverage, mass / mass[-1], edges[1:]))
 
 
-def paired_difference(variant: Mapping[int, float], baseline: Mapping[int, float]) -> tuple[float, float | None] | None:
+def paired_difference(variant: dict[int, float], baseline: dict[int, float]) -> tuple[float | None, float | None]:
     """The mean difference over the seeds that both have, and the half-width of its 95% interval."""
     differences = [variant[seed] - baseline[seed] for seed in variant if seed in baseline]
     count = len(differences)
     if count < 2:
-        return (differences[0], None) if count else None
+        return differences[0] if count else None, None
     return statistics.mean(differences), t_quantile(count - 1) * statistics.stdev(differences) / math.sqrt(count)

@@ -2,17 +2,9 @@
 
 import numpy as np
 
-from detector.metrics.curves import (
-    IOU_THRESHOLDS,
-    Curve,
-    Scores,
-    area_under,
-    at_thresholds,
-    collect_scores,
-    sampled_precision,
-)
+from detector.metrics.curves import IOU_THRESHOLDS, Curve, Scores, at_thresholds, collect_scores
 from detector.metrics.matching import best_pairs, by_class_and_score, overlapping_pairs, regions_per_class
-from detector.records import Detections, Kind, Split, rows
+from detector.records import Detections, Kind, Split, first_of_each, rows
 
 ELEVEN_LEVELS = np.arange(11) / 10
 
@@ -30,14 +22,11 @@ def score_voc(split: Split, detections: Detections, protocol: str) -> Scores:
     for column, threshold in enumerate(IOU_THRESHOLDS):
         near = rows(best, best.overlap >= threshold)
         hit, counted = np.zeros(len(detections.score), bool), np.ones(len(detections.score), bool)
-        hit[near.detection[np.unique(near.truth, return_index=True)[1]]] = True
+        hit[near.detection[first_of_each(near.truth)]] = True
         counted[near.detection[difficult[near.truth]]] = False
         for index in np.flatnonzero(positives):
             own = bounds[index] + np.flatnonzero(counted[bounds[index] : bounds[index + 1]])
             curve = Curve.of(detections.score[own], hit[own], int(positives[index]))
             curves.setdefault(split.names[index], curve)
-            if protocol == "voc07":
-                ap[index, column] = sampled_precision(curve.recall, curve.precision, ELEVEN_LEVELS).mean()
-            else:
-                ap[index, column] = area_under(curve.recall, curve.precision)
+            ap[index, column] = curve.precision_at(ELEVEN_LEVELS).mean() if protocol == "voc07" else curve.area()
     return collect_scores(protocol, split.names, at_thresholds(ap), curves)

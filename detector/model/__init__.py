@@ -2,5 +2,3 @@
 
 from detector.model import backbone, heads, neck
 from detector.model.network import Detector, to_input
-
-__all__ = ["Detector", "backbone", "heads", "neck", "to_input"]

@@ -27,10 +27,10 @@ class Detector(nn.Module):
         self.strides = [STRIDES[level] for level in self.levels]
         offered = {"scale": config.scale, "levels": self.levels, "classes": classes, "initialise": initialise}
         self.backbone = registry.build("backbone", config.backbone, "model.backbone", **offered)
-        maps = self._probe("backbone", torch.zeros(1, 3, _PROBE_SIZE, _PROBE_SIZE))
-        self.neck = registry.build("neck", config.neck, "model.neck", channels=_channels(maps), **offered)
-        maps = self._probe("neck", maps)
-        self.head = registry.build("head", config.head, "model.head", channels=_channels(maps), **offered)
+        maps, channels = self._probe("backbone", torch.zeros(1, 3, _PROBE_SIZE, _PROBE_SIZE))
+        self.neck = registry.build("neck", config.neck, "model.neck", channels=channels, **offered)
+        _, channels = self._probe("neck", maps)
+        self.head = registry.build("head", config.head, "model.head", channels=channels, **offered)
 
     def features(self, images: Tensor) -> Features:
         """The neck's maps by level name. `self.backbone(images)` gives the backbone's."""
@@ -52,13 +52,10 @@ class Detector(nn.Module):
     def _own_levels(self, maps: Features) -> Features:
         return {level: maps[level] for level in self.levels}
 
-    def _probe(self, part: str, example: Tensor | Features) -> Features:
+    def _probe(self, part: str, example: Tensor | Features) -> tuple[Features, dict[str, int]]:
+        """The maps that a part makes, and their channels."""
         maps = dry_run(getattr(self, part), example)
         for level, stride in zip(self.levels, self.strides, strict=True):
             if not isinstance(maps, dict) or level not in maps or maps[level].shape[-1] != _PROBE_SIZE // stride:
                 raise UserError(f"model.{part} must return a dict that holds '{level}', a map of stride {stride}.")
-        return self._own_levels(maps)
-
-
-def _channels(maps: Features) -> dict[str, int]:
-    return {level: feature.shape[1] for level, feature in maps.items()}
+        return self._own_levels(maps), {level: maps[level].shape[1] for level in self.levels}

@@ -48,9 +48,8 @@ def select(boxes: Tensor, scores: Tensor, selection: Selection) -> Found:
     count, most = 3 * selection.max_det, min(len(scores), _CANDIDATES_PER_DETECTION * selection.max_det)
     while True:
         best = scores.topk(min(count, most)).indices.sort().values  # in order of point, so that ties break alike
-        kept = best[
-            nms_by_group(boxes[point[best]].double(), scores[best].double(), classes[best, None], selection.iou)
-        ]
+        contenders = boxes[point[best]].double(), scores[best].double(), classes[best, None]
+        kept = best[nms_by_group(*contenders, selection.iou)]
         if len(kept) >= selection.max_det or count >= most:
             break
         count *= 3

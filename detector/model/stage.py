@@ -37,15 +37,7 @@ class Stage(nn.Module):
     """`down → block → attention`. In the neck, a lateral map of `lateral` channels joins before the block."""
 
     def __init__(
-        self,
-        slots: Slots,
-        where: str,
-        channels: int,
-        width: int,
-        depth: int,
-        *,
-        down_width: int | None,
-        lateral: int = 0,
+        self, slots: Slots, where: str, channels: int, width: int, depth: int, down_width: int | None, lateral: int = 0
     ) -> None:
         """With `down_width=None` the stage has no `down` slot."""
         super().__init__()

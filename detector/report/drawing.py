@@ -34,10 +34,10 @@ def draw_boxes(
     return np.array(picture)
 
 
-def contact_sheet(images: Sequence[np.ndarray], gap: int = 4) -> np.ndarray:
+def contact_sheet(images: Sequence[np.ndarray]) -> np.ndarray:
     """Images of one size, in a grid."""
     across = math.ceil(math.sqrt(len(images)))
-    framed = [cv2.copyMakeBorder(image, 0, gap, 0, gap, cv2.BORDER_CONSTANT, value=(255,) * 3) for image in images]
+    framed = [cv2.copyMakeBorder(image, 0, 4, 0, 4, cv2.BORDER_CONSTANT, value=(255,) * 3) for image in images]
     framed += [np.full_like(framed[0], 255)] * (-len(framed) % across)
     return np.vstack([np.hstack(framed[start : start + across]) for start in range(0, len(framed), across)])
 

@@ -24,17 +24,14 @@ def new_figure(count: int, across: int, panel: tuple[float, float] = (4, 3)) -> 
 
 def save_figure(figure: Any, path: PathLike) -> None:
     figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
-    write_bytes(path, buffer.getbuffer())
+    write_bytes(path, buffer.getvalue())
 
 
 def plot_training(history: Sequence[Mapping[str, float]], path: PathLike) -> None:
     terms = [key.removeprefix("train/") for key in history[0] if key.startswith("train/")]
     charts: dict[str, tuple[str, ...]] = {f"{term} loss": (f"train/{term}", f"val/{term}") for term in terms}
-    charts |= {
-        "mAP": ("val/map50", "val/map"),
-        "at the best F1": ("val/precision", "val/recall"),
-        "learning rate": ("lr",),
-    }
+    charts |= {"mAP": ("val/map50", "val/map"), "at the best F1": ("val/precision", "val/recall")}
+    charts["learning rate"] = ("lr",)
     figure, panels = new_figure(len(charts), 3)
     for axes, (title, keys) in zip(panels, charts.items(), strict=True):
         for key in keys:

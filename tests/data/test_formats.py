@@ -318,3 +318,26 @@ def test_stray_names_do_not_hide_a_flat_yolo_dataset(tmp_path):
         put(tmp_path / f"{name}.txt", "0 0.5 0.5 0.5 0.5")
     (tmp_path / "test_videos").mkdir()
     assert sizes(tmp_path) == {"train": 2}
+
+
+def test_a_listed_name_that_two_folders_hold_needs_its_folder(tmp_path):
+    for folder, name in (("day", "a"), ("night", "b")):
+        put(tmp_path / f"JPEGImages/{folder}/x.png", picture())
+        put(tmp_path / f"Annotations/{folder}/x.xml", voc_xml([(name, 1, 1, 9, 9)]))
+    for line in ("day/x", r"C:\set\JPEGImages\day\x.png"):
+        put(tmp_path / "ImageSets/Main/train.txt", line)
+        assert read(tmp_path).names == ["a"]
+    for line in ("x", "x.png"):
+        put(tmp_path / "ImageSets/Main/train.txt", f"\n{line}")
+        with pytest.raises(UserError, match=r"train.txt:2: .* could mean any of: day/x, night/x"):
+            read(tmp_path)
+
+
+def test_a_mostly_unlabelled_test_list_names_the_labels_that_it_leaves_unread(tmp_path):
+    root = write_layout(tmp_path, "voc", ["a"], [ONE] * 3)
+    put(root / "ImageSets/Main/test.txt", "000\n001\n002")
+    for id in ("000", "002"):
+        (root / f"Annotations/{id}.xml").unlink()
+    split = read(root, "test")
+    assert (len(split), len(split.boxes.image)) == (3, 0)
+    assert [problem.file for problem in split.problems] == [str(root / "Annotations/001.xml")]

@@ -8,12 +8,12 @@ import torch
 from PIL import Image
 
 from detector.config import load_config
-from detector.data.colour import shift_colours
 from detector.data.dataset import Dataset
-from detector.data.device_paint import DevicePainter
+from detector.data.device_paint import DevicePainter, plan_batch
 from detector.data.index import Box
 from detector.data.loader import Batches, Request, load
 from detector.data.mosaic import Planner
+from detector.data.paint import shift_colours
 from detector.data.store import ImageStore
 from detector.loss import pack_targets
 from detector.records import Kind
@@ -24,10 +24,10 @@ NO_COLOUR = ["augment.hue=0", "augment.saturation=0", "augment.value=0"]
 STILL = ["augment.scale=0", "augment.translate=0", "augment.flip_horizontal=0", *NO_COLOUR]
 
 
-def batches_of(path, overrides=(), budget=np.inf, batch=4, seed=0, shared=False, **ranks):
+def batches_of(path, overrides=(), budget=np.inf, batch=4, seed=0, shared=False, rank=0, world=1):
     split = Dataset(path).split("train")
     store = ImageStore(split.images, 64, budget, shared)
-    return Batches(split, store, load_config([], overrides).augment, PACK, batch, seed, **ranks)
+    return Batches(split, store, load_config([], [*overrides, f"train.seed={seed}"]), PACK, range(rank, batch, world))
 
 
 def same(a, b):
@@ -125,7 +125,11 @@ def test_workers_and_the_store_change_nothing(few_shapes, start):
         ["augment.extra=[{type: mixup, probability: 0.5}]"],
     )
     on_demand = batches_of(few_shapes, mixup, budget=0)
-    loaded = list(islice(load(batches_of(few_shapes, mixup, shared=True).__getitem__, requests, 2, start=start), 3))
+    loaded = list(
+        islice(
+            load(batches_of(few_shapes, mixup, shared=True).__getitem__, requests, 2, multiprocessing_context=start), 3
+        )
+    )
     assert on_demand.store.pixels is None and all(same(batch, on_demand[request]) for request, batch in loaded)
 
 
@@ -148,8 +152,8 @@ def test_mixup_keeps_both_samples_boxes(few_shapes):
 @pytest.mark.parametrize("overrides", [NO_COLOUR, [], ["augment.degrees=30", "augment.flip_vertical=0.5"]])
 def test_the_device_painter_gives_the_same_pixels(few_shapes, overrides, mosaic, device):
     source, request = batches_of(few_shapes, overrides, batch=8), Request(0, 0, 96, mosaic)
-    painter = DevicePainter(source, torch.device(device))
-    ours, theirs = painter.paint(painter.plan(request), 96), source[request]
+    painter = DevicePainter(source.store, torch.device(device))
+    ours, theirs = painter(*plan_batch(source, request), 96), source[request]
     difference = (ours.images.cpu().int() - theirs.images.int()).abs()
     assert all(map(torch.equal, ours.targets, theirs.targets))
     assert difference.float().mean() < (0.3 if overrides is NO_COLOUR else 1.5)

@@ -5,7 +5,8 @@ import pytest
 
 import detector
 from detector.data.dataset import Dataset
-from detector.data.results import read_detections, write_detections
+from detector.data.results import read_detections
+from detector.report.submission import write_detections
 from tests.helpers import detections_of, put, write_layout
 
 NAMES = ["Car", "traffic_light"]

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from multiprocessing import active_children
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import detector
+from detector.data.loader import load
 from detector.engine.checkpoint import load_checkpoint
 from detector.engine.run_folder import claim
 from tests.helpers import QUICK, ROOT, command, put, write_layout
@@ -178,12 +180,15 @@ def test_an_image_deleted_mid_run(few_shapes, tmp_path, workers):
 
 
 def test_a_store_too_large_for_shared_memory_decodes_on_demand(cli, few_shapes, tmp_path, monkeypatch):
-    monkeypatch.setattr("detector.engine.assemble.free_shared_memory", lambda: 200_000)
+    monkeypatch.setattr("detector.engine.feed.free_shared_memory", lambda: 200_000)
     code, text = cli("train", "--data", few_shapes, "--out", tmp_path, *QUICK, "train.batch=2", "train.workers=2")
     assert code == 0 and "1 workers; images decoded as they are read" in text
 
 
-def test_a_dead_worker(few_shapes, tmp_path):
+@pytest.mark.parametrize("start", [None, pytest.param("spawn", marks=pytest.mark.slow)])
+def test_a_dead_worker(few_shapes, tmp_path, monkeypatch, start):
+    monkeypatch.setattr("detector.engine.feed.load", partial(load, multiprocessing_context=start))
+
     def kill(_):
         for worker in active_children():
             worker.kill()

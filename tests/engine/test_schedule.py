@@ -1,12 +1,12 @@
 import pytest
 
 from detector.config import load_config
-from detector.engine.schedule import Position, Schedule, TimedSchedule
+from detector.engine.schedule import Schedule, TimedSchedule
 
 
 def test_the_stock_schedule_by_hand():
     schedule = Schedule(load_config(["stock"], ["train.epochs=100"]), 10)
-    factors = [schedule.lr_factor(schedule.position(epoch, 0)) for epoch in (0, 3, 50, 100)]
+    factors = [schedule.lr_factor(schedule.progress(epoch, 0)) for epoch in (0, 3, 50, 100)]
     assert factors == pytest.approx([1 / 30, 1 - 0.03 * 0.99, 0.505, 0.01])
     assert schedule.request(89, 9).mosaic and not schedule.request(90, 0).mosaic
 
@@ -21,8 +21,8 @@ def test_shares_scale_with_the_run():
 def test_a_timed_schedule_spreads_what_is_left_over_the_time_left(monkeypatch):
     clock = iter([100, 120, 140, 160])
     monkeypatch.setattr("detector.engine.schedule.time.monotonic", lambda: next(clock))
-    schedule, seen = TimedSchedule(load_config(["stock"]), 10, deadline=160, start=Position(20, 0.5)), []
+    schedule, seen = TimedSchedule(load_config(["stock"]), 10, deadline=160, epochs=20, done=0.5), []
     for epochs in (28, 36, 44):
         schedule.advance(epochs, reserve=10)
-        seen.append((schedule.now.progress, schedule.request(epochs, 0).mosaic))
+        seen.append((schedule.done, schedule.request(epochs, 0).mosaic))
     assert seen == [(pytest.approx(0.7), True), (pytest.approx(0.9), False), (1, False)]

@@ -23,14 +23,14 @@ from tests.helpers import QUICK
 @pytest.fixture
 def batches(few_shapes):
     split, pack = Dataset(few_shapes).split("train"), partial(pack_targets, strides=[8, 16, 32], tiny_boxes=True)
-    source = Batches(split, ImageStore(split.images, 64), load_config().augment, pack, 4, 0)
+    source = Batches(split, ImageStore(split.images, 64), load_config(), pack, range(4))
     return [source[Request(epoch, 0, 64, True)] for epoch in range(12)]
 
 
 def make_step(*overrides, names=(), device="cpu"):
     torch.manual_seed(0)
     config = load_config(names, [*QUICK, "train.precision=float32", *overrides])
-    return Step(Detector(config.model, 3), config, torch.device(device), World(), 4)
+    return Step(Detector(config.model, 3), config, World(torch.device(device)), 4)
 
 
 def flat(model):

@@ -7,7 +7,7 @@ from pycocotools.cocoeval import COCOeval
 
 import detector
 from detector.data.index import Box
-from detector.metrics.protocols import score
+from detector.metrics import score
 from detector.records import Kind
 from tests.helpers import crowded_case, detections_of, put, split_of
 

@@ -39,16 +39,16 @@ def test_paired_intervals_match_printed_tables():
     assert paired_difference({0: 11, 1: 22, 2: 33, 3: 0}, {0: 10, 1: 20, 2: 30}) == pytest.approx(
         (2, 4.303 / 3**0.5), abs=1e-3
     )
-    assert paired_difference({0: 3}, {0: 1}) == (2, None) and paired_difference({0: 3}, {1: 1}) is None
+    assert paired_difference({0: 3}, {0: 1}) == (2, None) and paired_difference({0: 3}, {1: 1}) == (None, None)
 
 
 def test_errors_at_their_borders_and_in_the_last_class():
     split = split_of([[Box("c", *FIRST), Box("c", *SECOND), Box("c", *FAR, kind=Kind.CROWD)]])
     wrong_on_both_counts, half_overlap = (0, 0, 0.9, [6, 0, 16, 10]), (0, 1, 0.8, [20, 0, 30, 5])
     losses = lost_ap(split, detections_of([wrong_on_both_counts, half_overlap, (0, 2, 0.95, FAR)]))
-    assert [losses[name].errors for name in ERRORS] == [1, 0, 0, 1, 1]
-    assert losses["class"].ap == pytest.approx(51 / 101)
-    assert lost_ap(split, detections_of([(0, 1, 0.8, FIRST)]))["class"].ap == pytest.approx(51 / 101)
+    assert [losses[name][0] for name in ERRORS] == [1, 0, 0, 1, 1]
+    assert losses["class"][1] == pytest.approx(51 / 101)
+    assert lost_ap(split, detections_of([(0, 1, 0.8, FIRST)]))["class"][1] == pytest.approx(51 / 101)
 
 
 def test_a_hit_counts_once_even_in_a_crowd_or_beside_another_class():

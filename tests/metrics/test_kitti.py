@@ -3,7 +3,7 @@ import pytest
 
 import detector
 from detector.data.index import Box
-from detector.metrics.protocols import score
+from detector.metrics import score
 from detector.records import Kind
 from detector.records import rows as rows_of
 from tests.helpers import crowded_case, detections_of, iou, split_of

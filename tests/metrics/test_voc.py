@@ -3,7 +3,7 @@ from fractions import Fraction
 import pytest
 
 from detector.data.index import Box
-from detector.metrics.protocols import score
+from detector.metrics import score
 from detector.records import Kind
 from tests.helpers import crowded_case, detections_of, iou, split_of
 

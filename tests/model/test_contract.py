@@ -12,7 +12,7 @@ from detector.deploy.graph import Exportable
 from detector.deploy.info import ModelInfo
 from detector.deploy.runtimes import open_exported
 from detector.model import Detector
-from detector.model.packed import pack_convolutions
+from detector.model.packed import for_inference
 from detector.registry import PIECES, load_plugins
 from tests.helpers import ROOT, TINY
 
@@ -55,8 +55,7 @@ def test_shapes_and_a_gradient_for_every_parameter(piece, precision):
 def test_fusing_changes_nothing(piece):
     model, images = build(piece).eval(), torch.rand(1, 3, 64, 32)
     fused = copy.deepcopy(model).fuse()
-    packed = copy.deepcopy(fused)
-    pack_convolutions(packed)
+    packed = for_inference(model, torch.device("cpu"))
     torch.testing.assert_close(decode(packed(images)), decode(model(images)), atol=1e-3, rtol=1e-4)
     torch.testing.assert_close(decode(fused(images)), decode(model(images)), atol=1e-3, rtol=1e-4)
     assert not any(

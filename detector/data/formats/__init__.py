@@ -5,5 +5,3 @@ They are tried from the last registered to the first, so a plugin's reader comes
 
 # isort: off
 from detector.data.formats import yolo, kitti, coco, voc
-
-__all__ = ["coco", "kitti", "voc", "yolo"]

@@ -3,15 +3,15 @@
 import math
 import mmap
 import os
-from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from detector.data.cache import cached
-from detector.data.folders import list_files, name_key, name_splits, split_folders, split_name, subfolder
-from detector.data.index import BAD_IMAGE, BAD_LABELS, Box, Layout, Record, build_split
-from detector.files import BadFile, read_json
+from detector.data.folders import list_files, name_splits, split_folders, split_name, subfolder
+from detector.data.index import BAD_IMAGE, BAD_LABELS, Box, Layout, Record, build_split, declared_size, distinct_names
+from detector.errors import BadFile
+from detector.files import read_json
 from detector.records import Kind, Problem, Split
 from detector.registry import register
 
@@ -26,11 +26,9 @@ def read_coco(path: Path) -> Layout | None:
     else:
         folders = [subfolder(path, "annotations") or path, *split_folders(path).values()]
         files = [Path(file) for folder in folders for file in list_files(folder, {".json"}) if _holds_boxes(file)]
-    words = [
-        file.stem if split_name(file.stem) or file.parent == path else f"{file.parent.name}/{file.stem}"
-        for file in files
-    ]
-    splits = {name: partial(_load, file) for name, file in name_splits(files, words).items()}
+    words = [f.stem if split_name(f.stem) or f.parent == path else f"{f.parent.name}/{f.stem}" for f in files]
+    named = name_splits(files, words).items()
+    splits = {name: partial(cached, f"coco {file}", [str(file)], partial(_parse, file)) for name, file in named}
     return Layout("coco", splits) if splits else None
 
 
@@ -44,10 +42,6 @@ def _holds_boxes(file: str) -> bool:
         return any(text.find('"annotations"'.encode(code)) >= 0 for code in ("utf-8", "utf-16-le"))
 
 
-def _load(file: Path) -> Split:
-    return cached(f"coco {file}", [str(file)], partial(_parse, file))
-
-
 def _parse(file: Path) -> Split:
     content = read_json(file)
     if file.name.startswith("image_info") and isinstance(content, dict):  # a test set, whose labels are withheld
@@ -55,8 +49,7 @@ def _parse(file: Path) -> Split:
     for key in ("images", "categories", "annotations"):
         if not isinstance(content, dict) or not isinstance(content.get(key), list):
             raise BadFile(file, f"not a COCO annotation file: it has no '{key}' list")
-    records, names, problems = _records(file, content["images"]), _categories(file, content), []
-    source = str(file)
+    records, names, problems, source = _records(file, content["images"]), _categories(file, content), [], str(file)
     for index, entry in enumerate(content["annotations"]):
         record = None
         try:
@@ -69,9 +62,12 @@ def _parse(file: Path) -> Split:
         except (KeyError, TypeError, ValueError) as error:
             cause = f"annotations[{index}] {describe(error)}"
             problems.append(Problem("error", BAD_LABELS, source, 0, cause, record.image if record else ""))
-    # pycocotools breaks ties between scores by image id.
-    ordered = [records[id] for id in sorted(records, key=lambda id: (isinstance(id, str), id))]
-    return build_split(ordered, {name: id for id, name in names.items()}, problems)
+    return build_split(_in_order_of_id(records).values(), {name: id for id, name in names.items()}, problems)
+
+
+def _in_order_of_id(by_id: dict[Any, Any]) -> dict[Any, Any]:
+    """As pycocotools takes them, which decides ties between scores."""
+    return {id: by_id[id] for id in sorted(by_id, key=lambda id: (isinstance(id, str), id))}
 
 
 def to_id(value: Any) -> Any:
@@ -102,39 +98,33 @@ def _box(entry: dict[str, Any], names: dict[Any, str]) -> Box:
 
 
 def _categories(file: Path, content: dict[str, Any]) -> dict[Any, str]:
-    """Names by id, in order of id."""
+    """Names by id."""
     try:
-        names = {
-            to_id(entry["id"]): name_key(str(entry["name"] if entry["name"] is not None else "").strip())
-            for entry in content["categories"]
-        }
+        names = {to_id(own["id"]): "" if own["name"] is None else str(own["name"]) for own in content["categories"]}
+        if len(names) < len(content["categories"]):
+            raise BadFile(file, "two categories have the same id")
         # Roboflow lists the project's name as a category above the real ones.
         parents = {entry.get("supercategory") for entry in content["categories"]}
-        for entry in content["categories"]:
-            if entry.get("supercategory") == "none" and entry["name"] in parents and len(names) > 1:
-                id = to_id(entry["id"])
-                if not any(to_id(box["category_id"]) == id for box in content["annotations"]):
-                    del names[id]
+        for id, entry in zip(list(names), content["categories"], strict=True):
+            above = entry.get("supercategory") == "none" and entry["name"] in parents and len(names) > 1
+            if above and not any(to_id(box["category_id"]) == id for box in content["annotations"]):
+                del names[id]
     except (KeyError, TypeError, ValueError) as error:
         raise BadFile(file, f"a category {describe(error)}") from error
-    if len({to_id(entry["id"]) for entry in content["categories"]}) < len(content["categories"]):
-        raise BadFile(file, "two categories have the same id")
-    uses = Counter(names.values())
-    ids = sorted(names, key=lambda id: (isinstance(id, str), id))
-    return {id: names[id] if uses[names[id]] == 1 and names[id] else f"{names[id]} ({id})".strip() for id in ids}
+    return distinct_names(_in_order_of_id(names))
 
 
 def _records(file: Path, images: list[Any]) -> dict[Any, Record]:
     records: dict[Any, Record] = {}
     for index, entry in enumerate(images):
         try:
-            id, size = to_id(entry["id"]), tuple(round(float(entry.get(key) or 0)) for key in ("width", "height"))
-            name = str(entry.get("file_name") or id).replace("\\", "/")
+            id = to_id(entry["id"])
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             raise BadFile(file, f"images[{index}] {describe(error)}") from error
         if id in records:
             raise BadFile(file, f"images[{index}] repeats the id {id!r}")
-        records[id] = Record(name, id, str(file), size=(size[0], size[1]) if min(size) > 0 else None)
+        name = str(entry.get("file_name") or id).replace("\\", "/")
+        records[id] = Record(name, id, str(file), size=declared_size(entry.get("width"), entry.get("height")))
     folder, keep_folders = _image_folder(file, [record.image for record in records.values()])
     first_use: dict[str, Any] = {}
     for record in records.values():

@@ -1,14 +1,19 @@
-"""The `ImageSets` lists that VOC and KITTI divide their images by."""
+"""What VOC and KITTI share: a label file for each image, and `ImageSets` lists that divide them."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import chain
 from pathlib import Path
 
-from detector.data.folders import SPLIT_NAMES, UNSPLIT, by_stem, list_files, name_key, name_splits, subfolder
+from detector.data.cache import cached
+from detector.data.folders import SPLIT_NAMES, by_stem, list_files, name_key, name_splits, subfolder
 from detector.data.images import SUFFIXES
-from detector.data.index import Record
+from detector.data.index import Box, Record, build_split
+from detector.errors import BadFile, abridge
 from detector.files import read_lines
-from detector.records import Problem
+from detector.records import Problem, Split
 
 
 class Part:
@@ -21,44 +26,65 @@ class Part:
         names = [name for name in found if not ("_" in name and name.rpartition("_")[2] in found.keys() & SPLIT_NAMES)]
         self.lists = name_splits([Path(found[name]) for name in names], names)
 
-    @property
-    def names(self) -> list[str]:
-        return list(self.lists) or [UNSPLIT]
+    @cached_property
+    def _contents(self) -> tuple[dict[str, str], dict[str, str], dict[str, list[str]]]:
+        """The label files and the images by id, and each list's ids."""
+        labels, namesakes = _by_id(self.labels, {self.suffix}), defaultdict(list)
+        for id in labels:
+            namesakes[id.rpartition("/")[2]].append(id)
+        listed = {name: list(dict.fromkeys(_read_ids(file, namesakes))) for name, file in self.lists.items()}
+        return labels, _by_id(self.images, SUFFIXES), listed
 
     def records(self, name: str) -> tuple[list[Record], list[Problem]]:
         """A split's records, not yet parsed, and the files that no split takes."""
-        labels, images = _by_id(self.labels, {self.suffix}), _by_id(self.images, SUFFIXES)
-        by_name = {id.rpartition("/")[2]: id for id in labels}
-        listed = {
-            key: [by_name.get(id, id) if id not in labels else id for id in _read_ids(file)]
-            for key, file in self.lists.items()
-        }
-        ids = listed.get(name, labels)
+        labels, images, listed = self._contents
+        ids = listed.get(name, list(labels))
         usual = ".jpg" if self.suffix == ".xml" else ".png"  # only to name an image that is missing
         image_files = [images.get(id) or f"{self.images / id}{usual}" for id in ids]
         label_files = [labels.get(id) or f"{self.labels / id}{self.suffix}" for id in ids]
-        records = list(map(Record, image_files, ids, label_files))
-        if name == "test" and 2 * len(labels.keys() & ids) < len(records):  # a challenge's test labels are withheld
-            for record in records:
-                record.label_file = ""
         if listed:
-            return records, _unused("label file in no split's list, left out", labels, set().union(*listed.values()))
-        return records, _unused("image with no label file, left out", images, labels)
+            unused = _left_out("label file in no split's list", labels, labels.keys() - chain(*listed.values()))
+        else:
+            unused = _left_out("image with no label file", images, images.keys() - labels)
+        # VOC2012 withholds its test labels, but has files for the images that another task shares.
+        if name == "test" and 2 * len(labels.keys() & ids) < len(ids):
+            unused += _left_out("label file of a test split that is mostly unlabelled", labels, labels.keys() & ids)
+            label_files = [""] * len(ids)
+        return list(map(Record, image_files, ids, label_files)), unused
 
 
-def _by_id(folder: Path, suffixes: Iterable[str]) -> dict[str, str]:
+def load_parts(parts: Sequence[tuple[Part, str]], parse: Callable[[Record], Iterable[Box]]) -> Split:
+    """One split, from a named list of each part."""
+    found = [part.records(name) for part, name in parts]
+    records, unused = [record for own, _ in found for record in own], [problem for _, own in found for problem in own]
+
+    def build() -> Split:
+        used = {record.read_labels(parse).image for record in records}  # a label file may name an unused image
+        return build_split(records, problems=[problem for problem in unused if problem.file not in used])
+
+    identity = str([(part.labels, part.suffix, name) for part, name in parts])
+    return cached(identity, [record.label_file for record in records], build, (unused, [own.image for own in records]))
+
+
+def _by_id(folder: Path, suffixes: Collection[str]) -> dict[str, str]:
     """Files at any depth, by their path within the folder less its suffix."""
-    start = len(os.path.join(folder, ""))
-    files = list_files(folder, set(suffixes), recursive=True)
+    start, files = len(os.path.join(folder, "")), list_files(folder, suffixes, recursive=True)
     return {name_key(file[start : file.rindex(".")].replace(os.sep, "/")): file for file in files}
 
 
-def _read_ids(file: Path) -> list[str]:
-    """Each id once. A file's name or path stands for its stem."""
-    parts = (os.path.splitext(line.replace("\\", "/")) for _, line in read_lines(file))
-    ids = (stem.rpartition("/")[2] if suffix.lower() in SUFFIXES else stem + suffix for stem, suffix in parts)
-    return list(dict.fromkeys(map(name_key, ids)))
+def _read_ids(file: Path, namesakes: Mapping[str, list[str]]) -> Iterator[str]:
+    """A line holds an id, the last part of one, or the path of an image."""
+    for line, text in read_lines(file):
+        stem, suffix = os.path.splitext(name_key(text).replace("\\", "/"))
+        written = stem if suffix.lower() in SUFFIXES else stem + suffix
+        name = written.rpartition("/")[2]
+        if tails := [id for id in namesakes[name] if f"/{written}".endswith(f"/{id}")]:
+            yield max(tails, key=len)
+        elif len(namesakes[written]) > 1:
+            raise BadFile(file, f"'{text}' could mean any of: {abridge(namesakes[written])}. Add its folder.", line)
+        else:
+            yield next(iter(namesakes[written]), name if suffix.lower() in SUFFIXES else written)
 
 
-def _unused(kind: str, files: Mapping[str, str], used: Iterable[str]) -> list[Problem]:
-    return [Problem("warning", kind, files[id]) for id in sorted(files.keys() - used)]
+def _left_out(kind: str, files: Mapping[str, str], ids: Iterable[str]) -> list[Problem]:
+    return [Problem("warning", f"{kind}, left out", files[id]) for id in sorted(ids)]

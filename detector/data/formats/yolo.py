@@ -1,29 +1,20 @@
 """YOLO text labels, with or without a `data.yaml`: `images/train`, `train/images`, or list files."""
 
 import os
-from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from detector.data.cache import cached
-from detector.data.folders import (
-    SPLIT_NAMES,
-    UNSPLIT,
-    by_stem,
-    list_files,
-    locate,
-    name_key,
-    split_folders,
-    stem,
-    subfolder,
-)
-from detector.data.formats.text import check_label_size, read_rows, to_numbers
+from detector.data.folders import SPLIT_NAMES, UNSPLIT, by_stem, list_files, locate, split_folders, stem, subfolder
+from detector.data.formats.text import read_rows, to_numbers
 from detector.data.images import SUFFIXES
-from detector.data.index import Box, Layout, Record, build_split, numbered
-from detector.errors import abridge
-from detector.files import BadFile, read_lines, read_yaml
+from detector.data.index import Box, Layout, Record, build_split, distinct_names, numbered
+from detector.errors import BadFile, abridge
+from detector.files import PathLike, read_lines, read_yaml
 from detector.records import Problem, Split
 from detector.registry import register
 
@@ -35,17 +26,26 @@ _NOT_LABELS = {"classes", "labels", "readme", *SPLIT_NAMES}
 
 @register("reader", "yolo")
 def read_yolo(path: Path) -> Layout | None:
-    if path.is_file():
-        return _from_yaml(path) if path.suffix.lower() in YAML_SUFFIXES else None
-    described = [Path(file) for file in list_files(path, YAML_SUFFIXES)]
-    described = [file for file in described if file.stem == "data"] or [f for f in described if _describes_data(f)]
-    if len(described) > 1:
-        raise BadFile(path, f"holds several dataset files; give one of: {', '.join(file.name for file in described)}")
-    if described:
-        return _from_yaml(described[0])
-    splits = _find_splits(path)
-    names = read_names(path, subfolder(path, "labels") or path)
-    return _layout(path, path, splits, names) if splits else None
+    file = path if path.is_file() else _find_yaml(path)
+    if file is None:
+        names = read_names(path, subfolder(path, "labels") or path)
+        splits = {name: partial(_load, path, path, own, names) for name, own in _find_splits(path).items()}
+        return Layout("yolo", splits) if splits else None
+    if file.suffix.lower() not in YAML_SUFFIXES:
+        return None
+    content = read_yaml(file, as_text=True)
+    places, names = _yaml_splits(file, content), _yaml_names(file, content)
+    load = partial(_load, file, file.parent, names=names, keypoints="kpt_shape" in content)
+    return Layout("yolo", {name: partial(load, own) for name, own in places.items()})
+
+
+def _find_yaml(folder: Path) -> Path | None:
+    files = list(map(Path, list_files(folder, YAML_SUFFIXES)))
+    found = [file for file in files if file.stem == "data"]
+    found = found or [file for file in files if {"names", "nc"} & read_yaml(file, as_text=True).keys()]
+    if len(found) > 1:
+        raise BadFile(folder, f"holds several dataset files; give one of: {', '.join(file.name for file in found)}")
+    return found[0] if found else None
 
 
 def read_names(*folders: Path) -> list[str] | None:
@@ -53,12 +53,8 @@ def read_names(*folders: Path) -> list[str] | None:
     for folder in folders:
         for file in (str(folder / "classes.txt"), *list_files(folder, {".names"})):
             if os.path.isfile(file):
-                return _distinct([line for _, line in read_lines(file)])
+                return list(distinct_names(dict(enumerate(line for _, line in read_lines(file)))).values())
     return None
-
-
-def _describes_data(file: Path) -> bool:
-    return bool({"names", "nc"} & read_yaml(file, as_text=True).keys())
 
 
 def _find_splits(root: Path) -> dict[str, list[str]]:
@@ -74,19 +70,15 @@ def _find_splits(root: Path) -> dict[str, list[str]]:
     return {name: [str(path)] for name, path in found.items()}
 
 
-def _from_yaml(file: Path) -> Layout:
-    content = read_yaml(file, as_text=True)
-    if not content:
-        raise BadFile(file, "is empty")
+def _yaml_splits(file: Path, content: dict[str, Any]) -> dict[str, list[str]]:
     splits = {}
     for key, value in content.items():
         if key in SPLIT_NAMES and value not in ("", "null", "~", "None", []):
             entries = [str(entry).replace("\\", "/") for entry in (value if isinstance(value, list) else [value])]
             splits[SPLIT_NAMES[key]] = [os.path.join(str(content.get("path", "")), entry) for entry in entries]
-    splits = splits or _find_splits(file.parent)
-    if not splits:
+    if not content or not (splits := splits or _find_splits(file.parent)):
         raise BadFile(file, "names no `train` or `val` images")
-    return _layout(file, file.parent, splits, _yaml_names(file, content), keypoints="kpt_shape" in content)
+    return splits
 
 
 def _yaml_names(file: Path, content: dict[str, Any]) -> list[str] | None:
@@ -103,47 +95,33 @@ def _yaml_names(file: Path, content: dict[str, Any]) -> list[str] | None:
         raise BadFile(file, "`names` must be a list of class names, or a mapping from ids to names")
     if count and int(count) != len(names):
         raise BadFile(file, f"`nc` is {count}, but `names` has {len(names)} entries")
-    return _distinct(names)
+    return list(distinct_names(dict(enumerate(names))).values())
 
 
-def _distinct(names: list[str]) -> list[str]:
-    names = [name_key(name.strip()) for name in names]
-    uses = Counter(names)
-    return [name if uses[name] == 1 and name else f"{name} ({id})".strip() for id, name in enumerate(names)]
-
-
-def _layout(
-    source: Path, root: Path, splits: dict[str, list[str]], names: list[str] | None, keypoints: bool = False
-) -> Layout:
-    return Layout("yolo", {name: partial(_load, source, root, own, names, keypoints) for name, own in splits.items()})
-
-
-def _load(source: Path, root: Path, entries: list[str], names: list[str] | None, keypoints: bool) -> Split:
-    images, whole_folders = [], []
-    for path in (locate(entry, source, root) for entry in entries):
-        images += list_files(path, SUFFIXES, recursive=True) if path.is_dir() else _read_list(path, root)
-        whole_folders += [path] * path.is_dir()
-    images = list(dict.fromkeys(images))
-    labels_for = cache(lambda folder: by_stem(_label_folder(folder), {".txt"}))
-    records = [
-        Record(image, id, labels_for(os.path.dirname(image)).get(id, ""), relative=True)
-        for image, id in zip(images, map(stem, images), strict=True)
-    ]
-    names = names or read_names(
-        *map(_label_folder, dict.fromkeys(map(os.path.dirname, images)))
-    )  # as labelImg saves it
-    used = {record.label_file for record in records}
-    every_label = [file for folder in whole_folders for file in list_files(_label_folder(str(folder)), {".txt"}, True)]
-    unused = [file for file in every_label if file not in used and stem(file).lower().split(".")[0] not in _NOT_LABELS]
+def _load(source: Path, root: Path, entries: list[str], names: list[str] | None, keypoints: bool = False) -> Split:
+    places = [locate(entry, source, root) for entry in entries]
+    found = (list_files(own, SUFFIXES, recursive=True) if own.is_dir() else _read_list(own, root) for own in places)
+    images = list(dict.fromkeys(chain.from_iterable(found)))
+    label_folders = {folder: _label_folder(folder) for folder in dict.fromkeys(map(os.path.dirname, images))}
+    labels = {folder: by_stem(own, {".txt"}) for folder, own in label_folders.items()}
+    ids = list(map(stem, images))
+    label_files = [labels[os.path.dirname(image)].get(id, "") for image, id in zip(images, ids, strict=True)]
+    names = names or read_names(*label_folders.values())  # as labelImg saves it
 
     def build() -> Split:
-        problems = [Problem("warning", "label file with no image, left out", file) for file in unused]
-        parsed = (_parse(record, names, keypoints) for record in records)
-        split = build_split(parsed, numbered(names) if names else None, problems)
+        parse = partial(_parse, names, keypoints)
+        records = (Record(*own, relative=True).read_labels(parse) for own in zip(images, ids, label_files, strict=True))
+        split = build_split(records, numbered(names) if names else None, unused)
         return split if names else replace(split, classes={name: int(name) for name in split.classes})
 
-    settings = names, keypoints, unused, images
-    return cached(f"yolo {source} {entries}", [record.label_file for record in records], build, settings)
+    unused = _unused_labels(filter(Path.is_dir, places), set(label_files))
+    return cached(f"yolo {source} {entries}", label_files, build, (names, keypoints, unused, images))
+
+
+def _unused_labels(image_folders: Iterable[Path], used: set[str]) -> list[Problem]:
+    files = (file for own in image_folders for file in list_files(_label_folder(own), {".txt"}, recursive=True))
+    unused = (file for file in files if file not in used and stem(file).lower().split(".")[0] not in _NOT_LABELS)
+    return [Problem("warning", "label file with no image, left out", file) for file in unused]
 
 
 def _read_list(file: Path, root: Path) -> list[str]:
@@ -156,7 +134,7 @@ def _read_list(file: Path, root: Path) -> list[str]:
     return [os.path.join(folder(parent), name) for parent, _, name in parts]
 
 
-def _label_folder(image_folder: str) -> Path:
+def _label_folder(image_folder: PathLike) -> Path:
     """The same path with its last `images` changed to `labels`, or else the images' own folder."""
     parts = Path(image_folder).parts
     for index in reversed(range(len(parts))):
@@ -165,33 +143,26 @@ def _label_folder(image_folder: str) -> Path:
     return subfolder(image_folder, "labels") or Path(image_folder)
 
 
-def _parse(record: Record, names: list[str] | None, keypoints: bool) -> Record:
+def _parse(names: list[str] | None, keypoints: bool, record: Record) -> Iterable[Box]:
     if not record.label_file:
         record.warn("image with no label file, used as background")
-        return record
-    with record.catching():
-        check_label_size(record.label_file)
-        for line, fields in read_rows(record.label_file):
-            numbers = to_numbers(fields[:5] if keypoints else fields, record.label_file, line)
-            record.boxes.append(parse_row(numbers, names, record.label_file, line))
-    return record
+        return []
+    return read_rows(record.label_file, lambda row, line: parse_row(row[:5] if keypoints else row, line, names))
 
 
-def parse_row(numbers: list[float], names: list[str] | None, file: str, line: int) -> Box:
+def parse_row(fields: list[str], line: int, names: list[str] | None) -> Box:
     """`class cx cy w h`, or `class x y x y ...` for a polygon, in shares of the image's sides."""
-    id, *values = numbers
+    id, *values = to_numbers(fields)
     if len(values) == 4:
         x, y, width, height = values
         x1, y1, x2, y2 = x - width / 2, y - height / 2, x + width / 2, y + height / 2
     elif len(values) >= 6 and len(values) % 2 == 0:
         x1, y1, x2, y2 = min(values[::2]), min(values[1::2]), max(values[::2]), max(values[1::2])
     else:
-        raise BadFile(file, f"expected `class cx cy w h` or a polygon, and found {len(numbers)} values", line)
+        raise ValueError(f"expected `class cx cy w h` or a polygon, and found {len(fields)} values")
     if max(values) > _LARGEST_SHARE:
-        raise BadFile(
-            file, f"{max(values):g} looks like pixels; YOLO coordinates are shares of the image, 0 to 1", line
-        )
+        raise ValueError(f"{max(values):g} looks like pixels; YOLO coordinates are shares of the image, 0 to 1")
     count = len(names) if names else MAX_CLASSES
     if id != int(id) or not 0 <= id < count:
-        raise BadFile(file, f"class id {id:g} is out of range: the ids are whole numbers from 0 to {count - 1}", line)
+        raise ValueError(f"class id {id:g} is out of range: the ids are whole numbers from 0 to {count - 1}")
     return Box(names[int(id)] if names else str(int(id)), x1, y1, x2, y2, line)
