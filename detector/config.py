@@ -6,35 +6,35 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
 from operator import attrgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args, get_origin
 
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from detector.errors import BadFile, UserError, blaming, suggest
-from detector.files import PathLike, read_yaml
+from detector.files import PathLike, one_or_many, read_yaml
 from detector.schema import STRIDES, Config, check_imgsz, parse_span
+
+Names = PathLike | Iterable[PathLike]
 
 _PACKAGE = Path(__file__).resolve().parent
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel, checkout
 BASE = ("models/yolov8n", "recipes/default")
 
 
-def load_config(
-    names: Iterable[PathLike] = (), overrides: Iterable[str] = (), fallback: Mapping[str, Any] | None = None
-) -> Config:
+def load_config(names: Names = (), overrides: Iterable[str] = (), fallback: Mapping[str, Any] | None = None) -> Config:
     """Merge the base files, the named ones and then `a.b=value` overrides.
 
     Each file applies once, where it is first reached, so `yolov8s` and `yolov8n-p2` combine in either order.
     `fallback` is a layer that stands in when none of the named files describes a model.
     """
     base = dict(layer for name in BASE for layer in _layers(SHIPPED / f"{name}.yaml"))
-    named = dict(layer for name in names for layer in _layers(find_config(name)))
+    named = dict(layer for name in one_or_many(names) for layer in _layers(find_config(name)))
     if not fallback or any("model" in content for content in named.values()):
         fallback = {}
-    own = [content for path, content in named.items() if path not in base]
-    return config_from_dict(reduce(_merge, [*base.values(), fallback, *own, *map(_parse_override, overrides)]))
+    added = [content for path, content in named.items() if path not in base]
+    return config_from_dict(reduce(_merge, [*base.values(), fallback, *added, *map(_parse_override, overrides)]))
 
 
 def train_overrides(settings: Mapping[str, Any]) -> list[str]:
@@ -59,14 +59,13 @@ def find_config(name: PathLike, beside: Path = Path(), folders: Iterable[str] = 
 
 
 def config_from_dict(content: Mapping[str, Any]) -> Config:
-    config: Config = to_dataclass(Config, _check_keys(content))
+    config: Config = to_dataclass(Config, content)
     _check_values(config)
     return config
 
 
 def to_dataclass(schema: type, content: Mapping[str, Any]) -> Any:
-    if "${" in str(content):  # OmegaConf would expand it, and a checkpoint could then read the environment
-        raise UserError("Configs hold plain values; `${...}` is not expanded.")
+    _check_shape(content, schema)
     try:
         return OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), content))
     except OmegaConfBaseException as error:
@@ -86,17 +85,20 @@ def _layers(path: Path, children: tuple[Path, ...] = ()) -> Iterator[tuple[Path,
     for parent in parents if isinstance(parents, list) else [parents]:
         yield from _layers(find_config(str(parent), path.parent), (*children, path))
     with blaming(path):
-        # OmegaConf reads `1e-3` as a number, as it does on the command line. Plain YAML takes it for a string.
-        yield path, OmegaConf.to_container(OmegaConf.create(yaml.safe_dump(_check_keys(content), sort_keys=False)))
+        _check_shape(content, Config)
+    # OmegaConf reads `1e-3` as a number, as it does on the command line. Plain YAML takes it for a string.
+    yield path, OmegaConf.to_container(OmegaConf.create(yaml.safe_dump(content, sort_keys=False)))
 
 
 def _parse_override(override: str) -> Any:
     if "=" not in override:
         raise UserError(f"'{override}' is not an override; write it as a.b.c=value.")
     try:
-        return _check_keys(OmegaConf.to_container(OmegaConf.from_dotlist([override])))
+        layer = OmegaConf.to_container(OmegaConf.from_dotlist([override]))
     except (OmegaConfBaseException, yaml.YAMLError) as error:
         raise UserError(f"Cannot read the override '{override}': {str(error).splitlines()[0]}") from error
+    _check_shape(layer, Config)
+    return layer
 
 
 def _merge(old: Any, new: Any) -> Any:
@@ -116,25 +118,34 @@ def _key_types(schema: Any = Config, prefix: str = "") -> Iterator[tuple[str, An
             yield from _key_types(field.type, f"{prefix}{field.name}.")
 
 
-def _check_keys(content: Any, schema: Any = Config, prefix: str = "") -> Any:
-    if not isinstance(content, Mapping):
-        raise UserError(f"'{prefix[:-1]}' is a group of keys, and cannot be set to {content!r}.")
-    fields = {field.name: field.type for field in dataclasses.fields(schema)}
-    for key, value in content.items():
-        if key not in fields:
-            elsewhere = (f"Did you mean '{path}'?" for path, _ in _key_types() if path.endswith(f".{key}"))
-            raise UserError(f"Unknown key '{prefix}{key}'. {next(elsewhere, suggest(key, fields))}")
-        if dataclasses.is_dataclass(fields[key]):
-            _check_keys(value, fields[key], f"{prefix}{key}.")
-    return content
+def _check_shape(content: Any, schema: Any, path: str = "") -> None:
+    """Unknown keys and misplaced lists, which OmegaConf explains poorly."""
+    if "${" in str(content):  # OmegaConf would expand it, and a checkpoint could then read the environment
+        raise UserError("Configs hold plain values; `${...}` is not expanded.")
+    container, prefix = get_origin(schema), f"{path}." if path else ""
+    if container is list and not isinstance(content, list):
+        raise UserError(f"'{path}' takes a list, in square brackets; got {content!r}.")
+    if (container is dict or dataclasses.is_dataclass(schema)) and not isinstance(content, Mapping):
+        raise UserError(f"'{path}' is a group of keys, and cannot be set to {content!r}.")
+    if container is dict:
+        for key, value in content.items():
+            _check_shape(value, get_args(schema)[1], prefix + key)
+    elif dataclasses.is_dataclass(schema):
+        fields = {field.name: field.type for field in dataclasses.fields(schema)}
+        for key, value in content.items():
+            if key not in fields:
+                elsewhere = (f"Did you mean '{full}'?" for full, _ in _key_types() if full.endswith(f".{key}"))
+                raise UserError(f"Unknown key '{prefix}{key}'. {next(elsewhere, suggest(key, fields))}")
+            _check_shape(value, fields[key], prefix + key)
 
 
 def _check_values(config: Config) -> None:
     for key, kind in _key_types():
-        value, limits = attrgetter(key)(config), getattr(kind, "__metadata__", ())
-        if limits and value is not None and not limits[0] <= value <= limits[1]:
-            allowed = "at least {}" if limits[1] == math.inf else "from {} to {}"
-            raise UserError(f"{key} must be {allowed.format(*limits)}; got {value}.")
+        value = attrgetter(key)(config)
+        for low, high in getattr(kind, "__metadata__", ()):  # the Range of an Annotated type
+            if value is not None and not low <= value <= high:
+                allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+                raise UserError(f"{key} must be {allowed}; got {value}.")
     for key in ("schedule.warmup", "schedule.hold", "schedule.mosaic_off"):
         try:
             parse_span(attrgetter(key)(config))

@@ -3,7 +3,7 @@
 import gc
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,10 @@ MAX_YAML_BYTES = 1 << 20
 MAX_YAML_ALIASES = 8  # nested aliases multiply, so a few lines could stand for gigabytes
 
 
+def one_or_many(given: PathLike | Iterable[Any]) -> list[Any]:
+    return [given] if isinstance(given, str | os.PathLike) else list(given)
+
+
 def read_bytes(path: PathLike) -> bytes:
     try:
         with open(path, "rb", buffering=0) as file:
@@ -26,14 +30,14 @@ def read_bytes(path: PathLike) -> bytes:
         raise BadFile(path, error.strerror or str(error)) from error
 
 
-def read_lines(path: PathLike) -> list[tuple[int, str]]:
-    """Numbered and stripped lines, without blank lines and `#` comment lines."""
+def read_lines(path: PathLike, comment: str = "#") -> list[tuple[int, str]]:
+    """Numbered and stripped lines, without blank lines and comment lines."""
     try:
         text = read_bytes(path).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise BadFile(path, "not UTF-8 text; save it as UTF-8") from error
     lines = enumerate(map(str.strip, text.splitlines()), 1)
-    return [(number, line) for number, line in lines if line and line[0] != "#"]
+    return [(number, line) for number, line in lines if line and not line.startswith(comment)]
 
 
 def read_json(path: PathLike, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:

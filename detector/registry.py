@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 from detector.errors import BadFile, UserError, check_name, suggest
-from detector.files import PathLike
+from detector.files import PathLike, one_or_many
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 Spec = str | Mapping[str, Any]  # `cbam`, or `{type: cbam, reduction: 8}`
@@ -72,7 +72,7 @@ def _arguments(signature: inspect.Signature, options: dict[str, Any], offered: d
 
 def load_plugins(files: Iterable[PathLike]) -> None:
     """Run the user's own Python files, once each, so that their `@register` lines take effect."""
-    for file in files:
+    for file in one_or_many(files):
         path = Path(file).resolve()
         if path in LOADED_PLUGINS:
             continue

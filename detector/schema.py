@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import inf
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from detector.errors import UserError
 
@@ -10,18 +10,23 @@ STRIDES = {"p2": 4, "p3": 8, "p4": 16, "p5": 32}
 SIZE_STEP = 32  # input sides are multiples of the coarsest stride
 MAX_IMGSZ = 8192
 
+
+class Range(NamedTuple):
+    low: float
+    high: float = inf
+
+
 Piece = Any  # a registry.Spec, checked against the piece's own signature when it is built
 Span = str  # a stretch of training: "3" is three epochs, and "5%" that share of the run
-# The two numbers are the lowest and the highest value allowed.
-Share = Annotated[float, 0, 1]
-Amount = Annotated[float, 0, inf]
-Count = Annotated[int, 1, inf]
+Share = Annotated[float, Range(0, 1)]
+Amount = Annotated[float, Range(0)]
+Count = Annotated[int, Range(1)]
 
 
 @dataclass
 class Scale:
-    depth: Annotated[float, 0.01, 16]
-    width: Annotated[float, 0.01, 16]
+    depth: Annotated[float, Range(0.01, 16)]
+    width: Annotated[float, Range(0.01, 16)]
     max_channels: Count
 
 
@@ -48,10 +53,10 @@ class LossConfig:
 @dataclass
 class AugmentConfig:
     mosaic: Share
-    scale: Annotated[float, 0, 0.99]
+    scale: Annotated[float, Range(0, 0.99)]
     translate: Share
-    degrees: Annotated[float, 0, 180]
-    hue: Annotated[float, 0, 0.4]
+    degrees: Annotated[float, Range(0, 180)]
+    hue: Annotated[float, Range(0, 0.4)]
     saturation: Share
     value: Share
     flip_horizontal: Share
@@ -67,8 +72,8 @@ class ScheduleConfig:
     final_lr: Share
     mosaic_off: Span
     sizes: list[float]
-    validate_every: Annotated[int | None, 1, inf]
-    patience: Annotated[int | None, 1, inf]
+    validate_every: Annotated[int | None, Range(1)]
+    patience: Annotated[int | None, Range(1)]
 
 
 @dataclass
@@ -80,29 +85,29 @@ class ScoringConfig:
 class DataConfig:
     train: str | None
     val: str | None
-    holdout: Annotated[float, 0.01, 0.9]
+    holdout: Annotated[float, Range(0.01, 0.9)]
     skip_broken: bool
-    store_gb: Annotated[float | None, 0, inf]
+    store_gb: Annotated[float | None, Range(0)]
 
 
 @dataclass
 class TrainConfig:
     epochs: Count
-    minutes: Annotated[float | None, 0.001, inf]
+    minutes: Annotated[float | None, Range(0.001)]
     batch: Count
     imgsz: int
-    seed: Annotated[int, 0, 2**32 - 1]
+    seed: Annotated[int, Range(0, 2**32 - 1)]
     device: str
-    workers: Annotated[int | None, 0, inf]
+    workers: Annotated[int | None, Range(0)]
     precision: str
     compile: str
     cuda_graph: bool
     paint_on_device: bool
-    accumulate_to: Annotated[int, 0, inf]
-    clip_norm: Annotated[float, 0.001, inf]
+    accumulate_to: Annotated[int, Range(0)]
+    clip_norm: Annotated[float, Range(0.001)]
     norm_momentum: Share
     ema_decay: Share
-    ema_ramp: Annotated[float, 0.001, inf]
+    ema_ramp: Annotated[float, Range(0.001)]
     freeze: list[str]
 
 

@@ -12,6 +12,8 @@ class Conv(nn.Module):
         self, in_channels: int, out_channels: int, kernel: int = 1, stride: int = 1, groups: int = 1, bias: bool = False
     ) -> None:
         super().__init__()
+        if min(out_channels, kernel) < 1:
+            raise ValueError("a convolution's width and kernel must be at least 1")
         self.conv = nn.Conv2d(in_channels, out_channels, kernel, stride, kernel // 2, groups=groups, bias=bias)
         self.norm: nn.Module = nn.BatchNorm2d(out_channels, eps=1e-3, momentum=0.03)
 

@@ -15,6 +15,8 @@ class LAWDS(nn.Module):
 
     def __init__(self, in_channels: int, group_width: int = 16) -> None:
         super().__init__()
+        if group_width < 1:
+            raise ValueError("group_width must be at least 1")
         self.channels = in_channels
         groups = max(n for n in range(1, max(in_channels // group_width, 1) + 1) if in_channels % n == 0)
         self.values = Conv(in_channels, 4 * in_channels, 3, stride=2, groups=groups)

@@ -9,17 +9,13 @@ from typing import Any
 from detector import __version__
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number above 0, and got '{text}'")
+def _whole(least: int, text: str) -> int:
+    if not text.isdecimal() or int(text) < least:
+        raise argparse.ArgumentTypeError(f"expected a whole number, {least} or more, and got '{text}'")
     return int(text)
 
 
-def _natural(text: str) -> int:
-    return 0 if text == "0" else _positive(text)
-
-
-_NUMBER, _FILE = {"type": _positive, "metavar": "N"}, {"type": Path, "metavar": "FILE"}
+_NUMBER, _FILE = {"type": partial(_whole, 1), "metavar": "N"}, {"type": Path, "metavar": "FILE"}
 _REPEATED: dict[str, Any] = {"action": "append", "default": []}
 # Flags that mean the same in several commands.
 _FLAGS: dict[str, dict[str, Any]] = {
@@ -36,10 +32,13 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--conf": {"type": float, "default": 0.25, "metavar": "X", "help": "lowest score kept (default: 0.25)"},
     "--epochs": _NUMBER,
     "--batch": {**_NUMBER, "help": "images in a step, over all processes"},
-    "--seed": {"type": _natural, "metavar": "N"},
-    "--workers": {"type": _natural, "metavar": "N", "help": "loader processes"},
+    "--seed": {"type": partial(_whole, 0), "metavar": "N"},
+    "--workers": {"type": partial(_whole, 0), "metavar": "N", "help": "loader processes"},
 }
 _TAKE_OVERRIDES = ("train", "summary", "check-data", "ablate")
+
+
+Add = Callable[..., None]
 
 
 def _add(parser: Any, *flags: str, **options: Any) -> None:
@@ -47,18 +46,20 @@ def _add(parser: Any, *flags: str, **options: Any) -> None:
         parser.add_argument(flag, **_FLAGS.get(flag, {}) | options)
 
 
-def _define(command: Callable[[str, str], argparse.ArgumentParser]) -> None:
-    add = partial(_add, parser := command("train", "train a model"))
+def _train(add: Add, parser: argparse.ArgumentParser) -> None:
     add("--config", "--data")
     add("--out", metavar="RUN", help="a new folder for the run")
-    _add(length := parser.add_mutually_exclusive_group(), "--epochs")
+    length = parser.add_mutually_exclusive_group()
+    _add(length, "--epochs")
     _add(length, "--minutes", type=float, metavar="X", help="fit the whole command into this time")
     add("--batch", "--imgsz", "--seed", "--device", "--workers")
     add("--weights", help="start from this checkpoint, ours or Ultralytics YOLOv8's")
     add("--resume", type=Path, metavar="RUN", help="go on with an interrupted run")
 
-    add = partial(_add, parser := command("evaluate", "score a model, or anyone's detections"))
-    _add(subject := parser.add_mutually_exclusive_group(required=True), "--weights")
+
+def _evaluate(add: Add, parser: argparse.ArgumentParser) -> None:
+    subject = parser.add_mutually_exclusive_group(required=True)
+    _add(subject, "--weights")
     _add(subject, "--detections", type=Path, metavar="PATH", help="COCO, VOC, KITTI or YOLO results")
     add("--data", required=True)
     add("--split", help="(default: the one that training validated on)")
@@ -70,7 +71,8 @@ def _define(command: Callable[[str, str], argparse.ArgumentParser]) -> None:
     add("--multi-label", action=argparse.BooleanOptionalAction, help="several classes a point (default: as trained)")
     add("--robustness", action="store_true", help="also score under changes of brightness and blur")
 
-    add = partial(_add, command("export", "write a model for another runtime, checked against PyTorch"))
+
+def _export(add: Add, parser: argparse.ArgumentParser) -> None:
     add("--weights", required=True, help="a checkpoint")
     add("--format", choices=("onnx", "openvino", "pt2", "tensorrt"), default="onnx")
     add("--out", required=True, metavar="PATH")
@@ -81,7 +83,8 @@ def _define(command: Callable[[str, str], argparse.ArgumentParser]) -> None:
     add("--int8", action="store_true", help="quantise, calibrating on --data")
     add("--conf", "--data")
 
-    add = partial(_add, command("predict", "detect objects in images and video"))
+
+def _predict(add: Add, parser: argparse.ArgumentParser) -> None:
     add("--weights", required=True)
     add("source", nargs="+", metavar="SOURCE", help="image, folder, glob, video, or a camera's number")
     add("--conf", "--max-det", "--imgsz", "--tile", "--device", "--json")
@@ -90,21 +93,25 @@ def _define(command: Callable[[str, str], argparse.ArgumentParser]) -> None:
     add("--cuda-graph", action="store_true", help="replay a checkpoint's model as a CUDA graph")
     add("--out", help="write annotated pictures and videos here")
 
-    add = partial(_add, command("summary", "count a model's parameters and GFLOPs"))
-    add("--config", "--imgsz", "--json")
-    add("--classes", type=_positive, default=80, metavar="K", help="(default: 80)")
 
-    add = partial(_add, command("check-data", "count a dataset, and list its problems"))
+def _summary(add: Add, parser: argparse.ArgumentParser) -> None:
+    add("--config", "--imgsz", "--json")
+    add("--classes", type=partial(_whole, 1), default=80, metavar="K", help="(default: 80)")
+
+
+def _check_data(add: Add, parser: argparse.ArgumentParser) -> None:
     add("--data", required=True)
     add("--config", "--imgsz", "--json")
     add("--out", help="write the box-size histogram, a sheet of augmented samples and the problems here")
 
-    add = partial(_add, command("split", "make seeded splits that keep copies of a picture together"))
+
+def _split(add: Add, parser: argparse.ArgumentParser) -> None:
     add("--data", "--out", required=True)
     add("--ratios", type=float, nargs="+", default=[7, 1, 2], metavar="X", help="train, val and test (default: 7 1 2)")
     add("--seed", default=0)
 
-    add = partial(_add, command("ablate", "train and compare a study's variants over several seeds"))
+
+def _ablate(add: Add, parser: argparse.ArgumentParser) -> None:
     add("study", metavar="STUDY", help="a shipped study's name, or a YAML file")
     add("--data", "--out", required=True)
     add("--seeds", **_NUMBER, default=3, help="(default: 3)")
@@ -113,18 +120,27 @@ def _define(command: Callable[[str, str], argparse.ArgumentParser]) -> None:
     add("--device", help="(default: every GPU, or else the CPU)")
 
 
+_COMMANDS = {
+    "train": (_train, "train a model"),
+    "evaluate": (_evaluate, "score a model, or anyone's detections"),
+    "export": (_export, "write a model for another runtime, checked against PyTorch"),
+    "predict": (_predict, "detect objects in images and video"),
+    "summary": (_summary, "count a model's parameters and GFLOPs"),
+    "check-data": (_check_data, "count a dataset, and list its problems"),
+    "split": (_split, "make seeded splits that keep copies of a picture together"),
+    "ablate": (_ablate, "train and compare a study's variants over several seeds"),
+}
+
+
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("detector", description="Object detection in plain PyTorch.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-
-    def command(name: str, summary: str) -> argparse.ArgumentParser:
+    for name, (define, summary) in _COMMANDS.items():
         epilog = "Any config key can be set as a.b.c=value." if name in _TAKE_OVERRIDES else None
-        own = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
-        _add(own, "--plugin")
-        return own
-
-    _define(command)
+        command = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+        define(partial(_add, command), command)
+        _add(command, "--plugin")
     arguments, rest = parser.parse_known_args(argv)
     takes_overrides = arguments.command in _TAKE_OVERRIDES
     if unknown := [word for word in rest if word.startswith("-") or "=" not in word or not takes_overrides]:

@@ -1,6 +1,7 @@
 """From parsed flags to the engine. Each command imports only what it needs."""
 
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from detector.files import write_json
 from detector.registry import load_plugins
 from detector.report.tables import to_text
 
-Flags = dict[str, Any]  # those that were given. The engine's arguments are named after them
+Flags = dict[str, Any]  # the flags that were given, whose names are those of the engine's arguments
 
 _OUR_JSON = (b'{"protocol"', b'{"parameters"', b'{"layout"', b'[{"image"', b"[]", b"{}")
 
@@ -21,15 +22,16 @@ def run(arguments: Namespace, started: float) -> None:
     if "json" in flags:
         _check_json(flags["json"], [flags[name] for name in ("data", "detections", "weights") if name in flags])
     load_plugins(flags.pop("plugin", ()))
-    command = flags.pop("command").replace("-", "_")
-    globals()[command](flags | {"started": started} if command == "train" else flags)
+    commands: dict[str, Any] = {"train": partial(train, started=started), "evaluate": evaluate, "export": export}
+    commands |= {"predict": predict, "summary": summary, "check-data": check_data, "split": split, "ablate": ablate}
+    commands[flags.pop("command")](flags)
 
 
 def _check_json(path: Path, inputs: list[Path]) -> None:
     """--json may replace an earlier result, but never an input or a folder."""
     if not path.exists():
         return
-    if path.is_dir() or any(own.exists() and path.samefile(own) for own in inputs):
+    if path.is_dir() or any(given.exists() and path.samefile(given) for given in inputs):
         raise BadFile(path, "is a folder or one of the inputs; choose another --json")
     with open(path, "rb") as file:
         if path.stat().st_size and not b"".join(file.read(32).split()).startswith(_OUR_JSON):
@@ -47,15 +49,15 @@ def _show(text: str, result: Any, json_file: Path | None) -> None:
     print(text)
 
 
-def train(flags: Flags) -> None:
-    if "resume" in flags and (fixed := flags.keys() - {"resume", "data", "device", "workers", "started"}):
-        raise UserError(f"A resumed run keeps its own settings; leave out: {', '.join(sorted(fixed))}.")
-    if "resume" not in flags and not {"data", "out"} <= flags.keys():
-        raise UserError("Give --data and --out, or --resume RUN.")
+def train(flags: Flags, started: float) -> None:
     if "resume" in flags:
-        detector.resume(flags.pop("resume"), **flags)
+        if fixed := sorted(flags.keys() - {"resume", "data", "device", "workers"}):
+            raise UserError(f"A resumed run keeps its own settings; leave out: {', '.join(fixed)}.")
+        detector.resume(flags.pop("resume"), **flags, started=started)
+    elif "data" in flags and "out" in flags:
+        detector.train(**flags, started=started)
     else:
-        detector.train(**flags)
+        raise UserError("Give --data and --out, or --resume RUN.")
 
 
 def evaluate(flags: Flags) -> None:
@@ -86,9 +88,9 @@ def summary(flags: Flags) -> None:
     config = load_config(flags.get("config", ()), _overrides(flags))
     imgsz = config.train.imgsz
     costs = stage_costs(Detector(config.model, flags["classes"], initialise=False), imgsz, imgsz)
-    table = [{"stage": name, "parameters": n, f"GFLOPs at {imgsz}": gflops} for name, (n, gflops) in costs.items()]
-    stages = {name: cost._asdict() for name, cost in costs.items()}
-    _show(to_text(table), stages.pop("total") | {"imgsz": imgsz, "stages": stages}, flags.get("json"))
+    table = [{"stage": name, **cost} for name, cost in costs.items()]
+    figures = costs.pop("total") | {"imgsz": imgsz, "stages": costs}
+    _show(f"{to_text(table)}\n\nGFLOPs are for one image of {imgsz} px.", figures, flags.get("json"))
 
 
 def check_data(flags: Flags) -> None:

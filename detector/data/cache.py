@@ -22,18 +22,20 @@ def cached(identity: str, sources: Sequence[str], build: Callable[[], Split], se
     path = folder / f"{hashlib.sha256(os.fsencode(identity)).hexdigest()[:32]}.npz"
     readers = sorted(map(str, Path(__file__).parent.rglob("*.py")))
     stamp = _stamp([*sources, *readers]) + hashlib.sha256(ascii(settings).encode()).hexdigest()
-    with suppress(OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile), np.load(path) as saved:
-        notes, *columns = saved.values()
-        sources_then, images_then, classes, problems = json.loads(notes.tobytes())
-        images, boxes = Images(*columns[: len(Images._fields)]), columns[len(Images._fields) :]
-        if sources_then == stamp and images_then == _stamp(images.file.tolist()):
-            return Split(classes, images, Boxes(*boxes), [Problem(*problem) for problem in problems])
+    with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(path) as saved:
+        sources_then, images_then, classes, problems = json.loads(saved["notes"].tobytes())
+        if sources_then == stamp and images_then == _stamp(saved["images.file"].tolist()):
+            images = Images(*(saved[f"images.{name}"] for name in Images._fields))
+            boxes = Boxes(*(saved[f"boxes.{name}"] for name in Boxes._fields))
+            return Split(classes, images, boxes, [Problem(*problem) for problem in problems])
     split = build()
     # What mends an error, such as a folder of images arriving, may be nothing that the stamps cover.
     if len(split) >= MIN_IMAGES and not split.errors:
         notes = json.dumps([stamp, _stamp(split.images.file.tolist()), split.classes, split.problems]).encode()
+        columns = {f"images.{name}": column for name, column in split.images._asdict().items()}
+        columns |= {f"boxes.{name}": column for name, column in split.boxes._asdict().items()}
         with suppress(OSError), replacing(path) as scratch:  # a read-only home only makes the next start slower
-            np.savez(scratch, np.frombuffer(notes, np.uint8), *split.images, *split.boxes)
+            np.savez(scratch, notes=np.frombuffer(notes, np.uint8), **columns)
     return split
 
 

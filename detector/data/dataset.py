@@ -45,7 +45,8 @@ class Dataset:
             raise BadFile(self.path, f"has no split '{name}'. {suggest(name, self.names)}")
         if name not in self._loaded:
             with bulk_allocation():
-                self._loaded[name] = self.layout.splits[name]()
+                split = self.layout.splits[name]()
+            self._loaded[name] = replace(split, problems=[*self.layout.problems, *split.problems])
         return self._loaded[name]
 
     def classes(self) -> dict[str, int]:
@@ -89,7 +90,7 @@ def join(splits: Sequence[Split]) -> Split:
     classes = shared_classes(splits)
     splits = [split.with_classes(classes) for split in splits]
     starts = np.cumsum([0, *map(len, splits[:-1])])
-    boxes = [own.boxes._replace(image=own.boxes.image + start) for own, start in zip(splits, starts, strict=True)]
+    boxes = [part.boxes._replace(image=part.boxes.image + start) for part, start in zip(splits, starts, strict=True)]
     problems = [problem for split in splits for problem in split.problems]
     return Split(classes, stack([split.images for split in splits]), stack(boxes), problems)
 
@@ -126,11 +127,15 @@ def _read_dataset_file(path: Path, parents: tuple[Path, ...]) -> Layout | None:
         items = value.values() if isinstance(value, dict) else value
         if not isinstance(value, expected) or not value or not all(isinstance(item, str) for item in items):
             raise BadFile(file, f"`{key}` must be {'a mapping' if expected is dict else 'a list'} of names")
-    sources = [Dataset(file.parent / Path(source).expanduser(), parents) for source in content["sources"]]
+    sources = [
+        Dataset(file.parent / Path(source.replace("\\", "/")).expanduser(), parents) for source in content["sources"]
+    ]
     splits = _merged_splits(sources) if "lists" not in content else {}
     for name, listing in content.get("lists", {}).items():
         splits[name] = partial(_listed, sources, file.parent / listing)
-    return Layout("merged", {name: partial(_map_classes, file, content, sources, own) for name, own in splits.items()})
+    return Layout(
+        "merged", {name: partial(_map_classes, file, content, sources, load) for name, load in splits.items()}
+    )
 
 
 def _merged_splits(sources: list[Dataset]) -> dict[str, Callable[[], Split]]:
@@ -138,16 +143,21 @@ def _merged_splits(sources: list[Dataset]) -> dict[str, Callable[[], Split]]:
     for source in sources:
         if source.train_name is None and source.val_name is None:
             raise BadFile(source.path, f"has no training or validation split to merge, only {abridge(source.names)}")
-        roles = {"test": "test", source.train_name: "train", source.val_name: "val"}
-        for name in filter(roles.__contains__, source.names):
-            parts[roles[name]].append(partial(source.split, name))
-    return {role: partial(lambda loaders: join([load() for load in loaders]), own) for role, own in parts.items()}
+        roles = {source.train_name: "train", source.val_name: "val"}
+        for name in source.names:
+            if name in roles or name == "test":
+                parts[roles.get(name, name)].append((source, name))
+
+    def load(role: str) -> Split:
+        return join([source.split(name) for source, name in parts[role]])
+
+    return {role: partial(load, role) for role in parts}
 
 
 def _listed(sources: list[Dataset], listing: Path) -> Split:
     """The images that a list names, relative to the list's folder."""
     pool = join([source.everything() for source in sources])
-    wanted = {os.path.abspath(listing.parent / line): number for number, line in read_lines(listing)}
+    wanted = {os.path.abspath(listing.parent / line.replace("\\", "/")): number for number, line in read_lines(listing)}
     files = [os.path.abspath(file) for file in pool.images.file.tolist()]
     if missing := sorted(wanted.keys() - set(files), key=wanted.__getitem__):
         raise BadFile(listing, f"{missing[0]} is not an image of the sources", wanted[missing[0]])
@@ -157,19 +167,24 @@ def _listed(sources: list[Dataset], listing: Path) -> Split:
 def _map_classes(file: Path, content: Mapping[str, Any], sources: list[Dataset], load: Callable[[], Split]) -> Split:
     split, drop, ignore = load(), content.get("drop", []), content.get("ignore", [])
     renamed: dict[str, str | None] = content.get("rename", {}) | dict.fromkeys([*drop, *ignore])
+    if not renamed:
+        return split
     if unknown := renamed.keys() - split.classes.keys():  # they may still be in another split
         known = {name for source in sources for name in source.classes()}
         for name in sorted(unknown - known):
             raise BadFile(file, f"no source has a class '{name}'. {suggest(name, known)}")
-    boxes, problems = split.boxes, list(split.problems)
-    region, dropped = (np.isin(boxes.classes, np.flatnonzero(np.isin(split.names, own))) for own in (ignore, drop))
-    if dropped.any():
-        detail = f"{dropped.sum()} boxes of {abridge(drop)}"
+
+    def boxes_of(names: list[str]) -> np.ndarray:
+        return np.isin(split.boxes.classes, [index for index, name in enumerate(split.classes) if name in names])
+
+    boxes, problems, region = split.boxes, list(split.problems), boxes_of(ignore)
+    boxes = boxes._replace(classes=np.where(region, ANY_CLASS, boxes.classes))
+    boxes = boxes._replace(kind=np.where(region, Kind.DONT_CARE, boxes.kind))
+    if dropped := boxes_of(drop).sum():
+        detail = f"{dropped} boxes of {abridge(drop)}"
         problems.append(Problem("warning", "classes dropped as asked", str(file), 0, detail))
-    numbers, kinds = np.where(region, ANY_CLASS, boxes.classes), np.where(region, Kind.DONT_CARE, boxes.kind)
     classes: dict[str, int] = {}
     for name, id in split.classes.items():
         if (new_name := renamed.get(name, name)) is not None:
             classes.setdefault(new_name, id)
-    changed = boxes._replace(classes=numbers, kind=kinds) if renamed else boxes
-    return replace(split, boxes=changed, problems=problems).with_classes(classes, renamed)
+    return replace(split, boxes=boxes, problems=problems).with_classes(classes, renamed)

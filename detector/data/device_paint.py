@@ -23,7 +23,7 @@ def plan_batch(source: Batches, request: Request) -> tuple[list[Tensor], Targets
     matrices = np.stack([np.resize(plan.matrices, (_TILES, 2, 3)) for plan in plans])
     linear, gains = np.linalg.inv(matrices[..., :2]), np.stack([plan.gains for plan in plans])
     inverses = np.concatenate([linear, -linear @ matrices[..., 2:]], -1)
-    numbers = [torch.from_numpy(own).float() for own in (store.sizes[images], inverses, gains)]
+    numbers = [torch.from_numpy(array).float() for array in (store.sizes[images], inverses, gains)]
     targets = source.pack([plan.labels for plan in plans], (request.size, request.size))
     return [torch.from_numpy(store.starts[images] // 3), *numbers], targets
 

@@ -35,7 +35,7 @@ def signatures(files: Sequence[str]) -> tuple[np.ndarray, list[BadFile]]:
         length = np.linalg.norm(spectrum)
         result[index] = spectrum / length if length > 1 else 0  # a blank image resembles nothing
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor() as pool:
         list(pool.map(sign, range(len(files))))
     return result, errors
 

@@ -2,12 +2,14 @@
 
 import os
 import re
+import string
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 from detector.errors import BadFile
 from detector.files import PathLike
+from detector.records import Problem
 
 SPLIT_NAMES = {name: name for name in ("train", "val", "test", "trainval")}
 SPLIT_NAMES |= {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
@@ -70,16 +72,33 @@ def split_name(text: str) -> str | None:
     return next((SPLIT_NAMES[word] for word in re.findall("[a-z]+", text.lower())[::-1] if word in SPLIT_NAMES), None)
 
 
-def name_splits(paths: list[Path], words: list[str]) -> dict[str, Path]:
-    """Name each path after the split in its `words`. Of several, only one that is called just that gets the name."""
-    names = [split_name(text) or (UNSPLIT if len(paths) == 1 else text) for text in words]
-    named = zip(names, words, paths, strict=True)
-    return {name if names.count(name) == 1 or text.lower() in SPLIT_NAMES else text: path for name, text, path in named}
+def name_splits(paths: Mapping[str, Path]) -> dict[str, Path]:
+    """Rename each key after the split that it speaks of: `valid` and `val2017` become `val`.
+
+    Where several would get one name, only the plainest does: `train` and `train2` stay as they are.
+    """
+    usual = {text: split_name(text) or (UNSPLIT if len(paths) == 1 else text) for text in paths}
+    renamed = {}
+    for text, name in usual.items():
+        rivals = [other for other in paths if usual[other] == name]
+        plain = [other for other in rivals if other.lower() in SPLIT_NAMES]
+        renamed[name if rivals == [text] or text == min(plain, key=len, default=None) else text] = paths[text]
+    return renamed
 
 
 def split_folders(folder: PathLike) -> dict[str, Path]:
-    found = [path for path in subfolders(folder) if split_name(path.name)]
-    return name_splits(found, [path.name for path in found])
+    return name_splits({path.name: path for path in subfolders(folder) if split_name(path.name)})
+
+
+def divide(folder: Path, suffixes: Collection[str]) -> tuple[dict[str, Path], list[Problem]]:
+    """The split folders within a folder of images or labels, and what they leave out."""
+    splits = split_folders(folder)
+    others = [path for path in subfolders(folder) if path not in splits.values() and list_files(path, suffixes, True)]
+    strays = [*map(str, others), *list_files(folder, suffixes)]
+    plain = [path for path in splits.values() if path.name.lower().rstrip(string.digits) in SPLIT_NAMES]
+    if strays and len(splits) < 2 and not plain:  # `train_station` beside `airport` is a scene
+        return {}, []
+    return splits, [Problem("warning", "file or folder beside the splits, left out", stray) for stray in strays]
 
 
 class NotFound(BadFile):
@@ -92,7 +111,7 @@ def locate(written: str, source: Path, root: Path) -> Path:
     A path that exists under `root` as written is taken. Otherwise exactly one of its tails must exist there.
     """
     path = PurePosixPath(written.replace("\\", "/"))
-    readings = [root / path, *(root.joinpath(*path.parts[start:]) for start in range(1, len(path.parts)))]
+    readings = [root / str(path), *(root.joinpath(*path.parts[start:]) for start in range(1, len(path.parts)))]
     readings = list(dict.fromkeys(Path(os.path.abspath(reading)) for reading in readings))
     fitting = list({os.path.realpath(reading): reading for reading in readings if reading.exists()}.values())
     # Roboflow writes `../test/images` for a folder beside the file, so `..` is not trusted on sight.

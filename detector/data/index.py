@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, NamedTuple, Self
@@ -70,6 +70,7 @@ class Layout(NamedTuple):
     splits: Mapping[str, Callable[[], Split]]
     train: str | None = None  # the splits to use when they are not `train` and `val`
     val: str | None = None
+    problems: Sequence[Problem] = ()  # those that belong to no one split
 
 
 def declared_size(*sides: Any) -> tuple[int, int] | None:

@@ -1,5 +1,6 @@
 """Training batches. Each is a function of (seed, epoch, sample), so the number of workers changes nothing."""
 
+import math
 import signal
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -44,7 +45,8 @@ class Batches:
     def __init__(self, split: Split, store: ImageStore, config: Config, pack: Pack, slots: range) -> None:
         """`slots` are this process's places in a batch of `slots.stop` images."""
         self.store, self.planner, self.pack = store, Planner(split, store.sizes, config.augment), pack
-        self.seed, self.slots, self.steps = config.train.seed, slots, -(-len(store) // slots.stop)
+        self.seed, self.slots, self.batch = config.train.seed, slots, slots.stop
+        self.steps = math.ceil(len(store) / self.batch)
         self._order: tuple[int, np.ndarray] = (-1, np.empty(0))
         self._build_augmentations()
 
@@ -63,7 +65,7 @@ class Batches:
             rng = np.random.default_rng([self.seed, request.epoch, _ORDER])
             self._order = request.epoch, rng.permutation(len(self.store))
         for slot in self.slots:
-            position = request.step * self.slots.stop + slot
+            position = request.step * self.batch + slot
             rng = np.random.default_rng([self.seed, request.epoch, _SAMPLE, position])
             image = self._order[1][position % len(self.store)]
             yield self.planner.plan(image, request.size, request.mosaic, rng), rng
@@ -86,11 +88,11 @@ class Batches:
 
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker can only make a plugin's objects after it has run the plugin's file.
-        return self.__dict__ | {"augmentations": list(registry.LOADED_PLUGINS)}
+        return self.__dict__ | {"augmentations": [], "plugins": list(registry.LOADED_PLUGINS)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__ = state
-        registry.load_plugins(state["augmentations"])
+        registry.load_plugins(state["plugins"])
         self._build_augmentations()
 
 
@@ -123,8 +125,9 @@ def load(answer: Answer, requests: Iterable[Request], workers: int, **options: A
                 raise result
             yield request, result
     except (ConnectionError, EOFError, FileNotFoundError, RuntimeError) as error:
-        # The first three mean that a worker died as it handed a batch over. PyTorch has no type for other deaths.
-        if not workers or (isinstance(error, RuntimeError) and "DataLoader worker (pid" not in str(error)):
+        # PyTorch has no type for a worker's death. One that dies as it hands a batch over shows as a broken link.
+        broken_link = not isinstance(error, RuntimeError) and "in DataLoader worker" not in str(error)
+        if not workers or not (broken_link or "DataLoader worker (pid" in str(error)):
             raise
         raise UserError("A loader process died. If memory ran out, fewer --workers need less.") from error
 

@@ -69,10 +69,10 @@ class Planner:
 
     def _surviving_labels(self, images: np.ndarray, matrices: np.ndarray, size: int) -> Labels:
         spans = [np.arange(self.starts[image], self.starts[image + 1]) for image in images]
-        own = np.concatenate(spans)
-        whole = transform_boxes(self.boxes[own], np.repeat(matrices, [len(span) for span in spans], 0))
-        visible, ignore = whole.clip(0, size), self.ignore[own]
+        rows = np.concatenate(spans)
+        whole = transform_boxes(self.boxes[rows], np.repeat(matrices, [len(span) for span in spans], 0))
+        visible, ignore = whole.clip(0, size), self.ignore[rows]
         shorter_side = (visible[:, 2:] - visible[:, :2]).min(1)
         findable = (shorter_side >= self.config.min_box_side) & (areas(visible) > MIN_VISIBLE_SHARE * areas(whole))
         keep = (shorter_side > 0) & (findable | ignore)
-        return Labels(visible[keep].astype(np.float32), self.classes[own[keep]], ignore[keep])
+        return Labels(visible[keep].astype(np.float32), self.classes[rows[keep]], ignore[keep])

@@ -44,7 +44,7 @@ class _ImageLookup(dict[Any, int]):
 
     def __init__(self, images: Images) -> None:
         files, ids = images.file.tolist(), images.id.tolist()
-        numbers = [int(own) if isinstance(own, str) and own.isdecimal() else own for own in ids]
+        numbers = [int(id) if isinstance(id, str) and id.isdecimal() else id for id in ids]
         found: dict[Any, int | None] = {}
         for keys in (list(map(os.path.basename, files)), list(map(stem, files)), numbers, list(map(str, ids)), ids):
             uses = Counter(keys)
@@ -63,17 +63,17 @@ def _read_coco(path: Path, split: Split) -> Detections:
     classes = {key: index for index, id in enumerate(split.classes.values()) for key in (id, str(id))}
     packed = bytearray()
 
-    def take(own: dict[str, Any]) -> dict[str, Any] | None:
+    def take(row: dict[str, Any]) -> dict[str, Any] | None:
         """Pack each entry as it is parsed, so that millions of dicts never exist at once."""
         try:
-            packed.extend(_pack(images[own["image_id"]], classes[own["category_id"]], own["score"], *own["bbox"]))
+            packed.extend(_pack(images[row["image_id"]], classes[row["category_id"]], row["score"], *row["bbox"]))
         except (KeyError, TypeError, ValueError, struct.error):
-            return own
+            return row
         return None
 
     count, table = len(_entries(path, take)), np.frombuffer(packed).reshape(-1, 7)
     if len(table) != count or not np.isfinite(table).all() or (table[:, 5:] < 0).any():
-        table = np.array([_checked(path, *own, images, classes) for own in enumerate(_entries(path))]).reshape(-1, 7)
+        table = np.array([_checked(path, *item, images, classes) for item in enumerate(_entries(path))]).reshape(-1, 7)
     corner, size = table[:, 3:5], table[:, 5:]
     found = Detections.of(table[:, 0], np.concatenate([corner, corner + size], 1), table[:, 1], table[:, 2].copy())
     return found._replace(box_area=size[:, 0] * size[:, 1])
@@ -106,13 +106,15 @@ class _TextReader:
 
     def __init__(self, path: Path, split: Split, numbers_classes: bool) -> None:
         self.split, self.images, self.classes = split, _ImageLookup(split.images), numbered(split.classes)
-        folder = subfolder(path, "data", "labels") or path
-        self.files = [str(path)] if path.is_file() else list_files(folder, {".txt"})
-        if not self.files and any(folder.iterdir()):
+        folders = list(filter(None, (subfolder(path, "data", "labels"), path)))
+        self.files = [str(path)] if path.is_file() else list_files(folders[0], {".txt"}) or list_files(path, {".txt"})
+        if not self.files and any(folders[0].iterdir()):
             raise BadFile(path, "holds no .txt result files; for COCO results, give the JSON file itself")
-        self.names, self.unnamed = read_names(folder, path), False
-        if not self.names and not all(name == str(id) for name, id in split.classes.items()):
-            self.names, self.unnamed = split.names, not numbers_classes and len(split.classes) > 1
+        # YOLO's ids go by a list beside the results, or else by the dataset's order, unless its names are those ids.
+        listed, named_by_id = read_names(*folders), all(name == str(id) for name, id in split.classes.items())
+        self.yolo_names = listed or (None if named_by_id else split.names)
+        self.knows_yolo_ids = listed or named_by_id or numbers_classes or len(split.classes) < 2
+        self.kitti_names = {_kitti_key(name): name for name in split.classes}
 
     def read(self) -> Detections:
         found = (read_rows(file, self._parser(stem(file))) for file in self.files if stem(file) != "classes")
@@ -138,18 +140,23 @@ class _TextReader:
 
     def _kitti(self, image: int, fields: list[str]) -> Row | None:
         x1, y1, x2, y2, score = to_numbers([*fields[4:8], fields[15]])
-        official = KITTI_NAMES.get(fields[0].lower())
-        name = next((own for own in (fields[0], official, fields[0].replace("_", " ")) if own in self.classes), None)
-        # One of KITTI's own classes with no truth here is no mistake.
-        return None if official and not name else (image, self._class(name or fields[0]), score, x1, y1, x2, y2)
+        name = fields[0] if fields[0] in self.classes else self.kitti_names.get(_kitti_key(fields[0]), fields[0])
+        if name not in self.classes and name.lower() in KITTI_NAMES:
+            return None  # one of KITTI's own classes, with no truth here
+        return image, self._class(name), score, x1, y1, x2, y2
 
     def _yolo(self, image: int, fields: list[str]) -> Row:
         if len(fields) != 6:
             raise ValueError(f"expected YOLO's `class cx cy w h score` or KITTI's 16 values, and found {len(fields)}")
-        if self.unnamed:
+        if not self.knows_yolo_ids:
             raise ValueError("this dataset doesn't number its classes; name the ids, one a line, in classes.txt here")
-        box, (score,) = parse_row(fields[:5], 0, self.names), to_numbers(fields[5:])
+        box, (score,) = parse_row(fields[:5], 0, self.yolo_names), to_numbers(fields[5:])
         width, height = self.split.images.size[image].tolist()
         if not width:
             raise ValueError(f"YOLO results need the size of {self.split.images.file[image]}, which cannot be read")
         return image, self._class(box.name), score, box.x1 * width, box.y1 * height, box.x2 * width, box.y2 * height
+
+
+def _kitti_key(name: str) -> str:
+    """KITTI's rows have no room for a space in a name, and its devkit ignores letter case."""
+    return "_".join(name.casefold().split())

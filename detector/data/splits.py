@@ -31,10 +31,13 @@ class TrainingData(NamedTuple):
 
     def fingerprint(self) -> str:
         """Changes with any image or label, and not with the dataset's place."""
-        digest = hashlib.sha256(ascii((self.train.names, self.train_keys, self.val_keys)).encode())
-        for boxes in (self.train.boxes, self.val.boxes):
-            digest.update(b"".join(own.tobytes() for own in (boxes.image, boxes.xyxy, boxes.classes, boxes.kind)))
-        return digest.hexdigest()
+        return digest((self.train.names, self.train_keys, self.val_keys), self.train, self.val)
+
+
+def digest(keys: object, *splits: Split) -> str:
+    """Of plain data that tells the images apart, and of the splits' boxes."""
+    columns = (column for split in splits for column in split.boxes[:4])  # image, corners, class and kind
+    return hashlib.sha256(ascii(keys).encode() + b"".join(column.tobytes() for column in columns)).hexdigest()
 
 
 def choose_splits(dataset: Dataset, config: DataConfig) -> tuple[str, str]:

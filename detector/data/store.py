@@ -1,11 +1,10 @@
 """Images at the size that the network sees: decoded once into shared memory if they fit, else on demand."""
 
-import os
-from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
-from tqdm import tqdm
+from tqdm.contrib.concurrent import thread_map
 
 from detector.data.images import fitted_size, read_image, resize
 from detector.errors import BadFile
@@ -26,10 +25,8 @@ class ImageStore:
             self.pixels = torch.from_numpy(np.empty(self.bytes, np.uint8))  # NumPy asks for huge pages
             if shared:
                 self.pixels.share_memory_()
-            with ThreadPoolExecutor(os.cpu_count()) as pool:
-                filled = pool.map(lambda index: np.copyto(self[index], self._decode(index)), range(len(self)))
-                for _ in tqdm(filled, "decoding", len(self), leave=False, disable=None, delay=1):
-                    pass
+            bar: dict[str, Any] = {"desc": "decoding", "leave": False, "disable": None, "delay": 1}
+            thread_map(lambda index: np.copyto(self[index], self._decode(index)), range(len(self)), **bar)
 
     def __len__(self) -> int:
         return len(self.files)

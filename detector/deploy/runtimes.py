@@ -50,10 +50,10 @@ class Runtime:
         output = self.run(images)[0]
         if self.info.nms:
             scores = F.one_hot(output[:, 6].long(), len(self.info.classes)) * output[:, 5:6]
-            return [(output[own, 1:5], scores[own]) for own in (output[:, 0] == i for i in range(len(images)))]
+            return [(output[mask, 1:5], scores[mask]) for mask in (output[:, 0] == i for i in range(len(images)))]
         passing = output[:, 4:].amax(1) > confidence
-        kept = (points[:, own].T for points, own in zip(output, passing, strict=True))
-        return [(from_centre_size(own[:, :4]), own[:, 4:]) for own in kept]
+        kept = (points[:, mask].T for points, mask in zip(output, passing, strict=True))
+        return [(from_centre_size(points[:, :4]), points[:, 4:]) for points in kept]
 
     def run(self, images: Tensor) -> list[Tensor]:
         """An exported graph's own outputs."""
@@ -102,9 +102,9 @@ class OpenVinoRuntime(Runtime):
 
     def __init__(self, path: Path, device: str) -> None:
         library = openvino()
-        self.core, self.request_for = library.Core(), lru_cache(maxsize=16)(self._compile)
+        core = library.Core()
         try:
-            model = self.core.read_model(path)
+            model = core.read_model(path)
         except RuntimeError as error:
             raise BadFile(path, "OpenVINO cannot load it; it needs its .bin file beside it") from error
         self.info = ModelInfo.from_json(model.has_rt_info([KEY]) and model.get_rt_info([KEY]).astype(str), path)
@@ -112,13 +112,16 @@ class OpenVinoRuntime(Runtime):
         steps.input().tensor().set_element_type(library.Type.u8).set_layout(library.Layout("NHWC"))
         steps.input().model().set_layout(library.Layout("NCHW"))
         steps.input().preprocess().convert_element_type(library.Type.f32).scale(255.0)
-        self.model = steps.build()
+        model = steps.build()
 
-    def _compile(self, shape: tuple[int, ...]) -> Any:
-        self.model.reshape(list(shape))
-        # Left alone it would choose bfloat16 on some CPUs, and boxes would move by pixels.
-        settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-        return self.core.compile_model(self.model, "CPU", settings).create_infer_request()
+        @lru_cache(maxsize=16)
+        def request_for(shape: tuple[int, ...]) -> Any:
+            model.reshape(list(shape))
+            # Left alone it would choose bfloat16 on some CPUs, and boxes would move by pixels.
+            settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+            return core.compile_model(model, "CPU", settings).create_infer_request()
+
+        self.request_for = request_for
 
     def run(self, images: Tensor) -> list[Tensor]:
         outputs = []

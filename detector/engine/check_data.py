@@ -68,16 +68,16 @@ def describe(report: dict[str, Any]) -> str:
         return {report["layout"]: title} | dict(zip(report["splits"], counts, strict=True))
 
     splits, problems = report["splits"].values(), [Problem(**problem) for problem in report["problems"]]
-    table = [row(key, (own[key] for own in splits)) for key in ("images", "backgrounds", "boxes", "ignored")]
-    table += [row(f"  {name}", (own["per_class"][name] for own in splits)) for name in report["classes"]]
+    table = [row(key, (counts[key] for counts in splits)) for key in ("images", "backgrounds", "boxes", "ignored")]
+    table += [row(f"  {name}", (counts["per_class"][name] for counts in splits)) for name in report["classes"]]
     paragraphs = [to_text(table)]
     if shares := [f"{key.upper()} ({STRIDES[key]} px) {share:.1%}" for key, share in report["too_small"].items()]:
         paragraphs.append(f"Boxes narrower than a stride at imgsz {report['imgsz']}: {', '.join(shares)}.")
     for kind in dict.fromkeys(problem.kind for problem in problems):
-        own = [problem for problem in problems if problem.kind == kind]
-        more = " (--json or --out lists them all)" if len(own) > _SHOWN_PER_KIND else ""
-        heading = f"{own[0].severity}: {len(own):,} × {kind}{more}"
-        paragraphs.append("\n  ".join([heading, *map(str, own[:_SHOWN_PER_KIND])]))
+        alike = [problem for problem in problems if problem.kind == kind]
+        more = " (--json or --out lists them all)" if len(alike) > _SHOWN_PER_KIND else ""
+        heading = f"{alike[0].severity}: {len(alike):,} × {kind}{more}"
+        paragraphs.append("\n  ".join([heading, *map(str, alike[:_SHOWN_PER_KIND])]))
     if not report["refusal"]:
         paragraphs.append("Training can go ahead.")
     return "\n\n".join(paragraphs)
@@ -119,9 +119,9 @@ def _shorter_sides(splits: Iterable[Split], imgsz: int) -> np.ndarray:
     sides = [np.empty(0)]
     for split in splits:
         size = split.images.size[split.boxes.image]
-        own = (split.boxes.kind == Kind.OBJECT) & size.all(1)
-        corners = split.boxes.xyxy[own]
-        sides.append((np.abs(corners[:, 2:] - corners[:, :2]) * fitted_size(size[own], imgsz) / size[own]).min(1))
+        usable = (split.boxes.kind == Kind.OBJECT) & size.all(1)
+        corners = split.boxes.xyxy[usable]
+        sides.append((np.abs(corners[:, 2:] - corners[:, :2]) * fitted_size(size[usable], imgsz) / size[usable]).min(1))
     return np.concatenate(sides)
 
 

@@ -24,9 +24,9 @@ Degrade = Callable[[np.ndarray], np.ndarray]
 
 
 def for_scoring(weights: PathLike, max_det: int | None, multi_label: bool | None = None, **options: Any) -> Predictor:
-    predictor = load(weights, **options)
+    predictor = load(weights, conf=SCORING.confidence, iou=SCORING.iou, max_det=max_det or SCORING.max_det, **options)
     multi_label = predictor.info.multi_label if multi_label is None else multi_label
-    predictor.selection = replace(SCORING, max_det=max_det or SCORING.max_det, multi_label=multi_label)
+    predictor.selection = replace(predictor.selection, multi_label=multi_label)
     return predictor
 
 
@@ -54,7 +54,7 @@ def detect_split(predictor: Predictor, split: Split, degrade: Degrade = np.asarr
 
 def match_classes(model: list[str], dataset: list[str]) -> np.ndarray:
     """Each of the model's classes as an index into the dataset's, or −1. Letter case counts only if it must."""
-    exact, folded = numbered(dataset), {own.casefold(): index for index, own in enumerate(dataset) if own not in model}
+    exact, folded = numbered(dataset), {name.casefold(): row for row, name in enumerate(dataset) if name not in model}
     lookup = np.array([exact[name] if name in exact else folded.pop(name.casefold(), -1) for name in model])
     if dataset and (lookup < 0).all():
         cause = f"None of the model's classes ({abridge(model)}) is among the dataset's ({abridge(dataset)})."
@@ -81,4 +81,5 @@ def caveats(predictor: Predictor, split: Split) -> Iterator[str]:
 def latency_ms(predictor: Predictor, split: Split) -> float:
     """The median time from one decoded image to its boxes. The first call at a shape is slower, and is left out."""
     images = map(read_image, split.images.file[:8].tolist())
-    return 1000 * float(np.median([timeit.repeat(partial(predictor, own), number=1, repeat=4)[1:] for own in images]))
+    seconds = [timeit.repeat(partial(predictor, image), number=1, repeat=4)[1:] for image in images]
+    return 1000 * float(np.median(seconds))

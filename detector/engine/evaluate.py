@@ -12,13 +12,13 @@ from detector.data.degrade import SWEEPS
 from detector.data.index import BAD_IMAGE
 from detector.data.results import read_detections
 from detector.data.splits import scoring_split
-from detector.errors import BadFile, UserError, check_name
-from detector.files import PathLike
+from detector.errors import BadFile, UserError
+from detector.files import PathLike, one_or_many
 from detector.metrics import score
 from detector.metrics.curves import Scores
 from detector.records import Detections
 from detector.report.evaluation import write_report
-from detector.report.submission import write_detections
+from detector.report.submission import results_path, write_detections
 
 Facts = dict[str, Any]
 
@@ -44,19 +44,20 @@ def evaluate(
     """
     if (weights is None) == (detections is None):
         raise UserError("Give either weights or detections to score.")
+    save = list(dict.fromkeys(one_or_many(save)))
     for format in save:
-        check_name("format to save", format, ("coco", "voc", "kitti"))
-    if save and not out:
-        raise UserError("--save writes into --out; give that too.")
+        if not out:
+            raise UserError("--save writes into --out; give that too.")
+        results_path(format, Path(out))
     if detections and (robustness or predictor_options.get("tile") or predictor_options.get("imgsz")):
         raise UserError("--robustness, --tile and --imgsz run a model, so they need --weights.")
     registry.load_plugins(plugins)
     dataset = Dataset(data)
 
     if weights:
-        from detector.engine import detect_split as model
+        from detector.engine.detect_split import caveats, detect_split, for_scoring
 
-        predictor = model.for_scoring(weights, max_det, **predictor_options)
+        predictor = for_scoring(weights, max_det, **predictor_options)
         name, chosen = scoring_split(dataset, split, predictor.info.val_split, predictor.info.held_out)
     else:
         name, chosen = scoring_split(dataset, split)
@@ -69,17 +70,17 @@ def evaluate(
         refuse_writing_into(out, [chosen])
     scorer = partial(score, chosen, protocol=protocol, max_det=max_det)
 
-    if detections:
-        found, facts = read_detections(detections, chosen, dataset.layout.name in ("yolo", "coco")), Facts(notes=[])
-    else:
+    if weights:
         scorer(Detections.of())  # if the protocol cannot run, say so before the slow part
-        found, ms_per_image = model.detect_split(predictor, chosen)
-        facts = predictor.cost() | {"ms_per_image": ms_per_image, "multi_label": predictor.selection.multi_label}
-        facts["notes"] = list(model.caveats(predictor, chosen))
+        found, ms_per_image = detect_split(predictor, chosen)
+        facts: Facts = predictor.cost() | {"ms_per_image": ms_per_image, "multi_label": predictor.selection.multi_label}
+        facts["notes"] = list(caveats(predictor, chosen))
+    else:
+        found, facts = read_detections(detections or "", chosen, dataset.layout.name in ("yolo", "coco")), {"notes": []}
     scores = scorer(found)
     if robustness:
-        facts["robustness"] = list(_sweep(lambda how: scorer(model.detect_split(predictor, chosen, how)[0]), scores))
-    facts["notes"] += [*scores.notes, *summarise(own for own in chosen.problems if own.severity == "warning")]
+        facts["robustness"] = list(_sweep(lambda how: scorer(detect_split(predictor, chosen, how)[0]), scores))
+    facts["notes"] += [*scores.notes, *summarise(note for note in chosen.problems if note.severity == "warning")]
     if not len(chosen.boxes.image):
         facts["notes"].append("This split has no labels, so no figure is defined.")
     figures = scores.figures | {"split": name, "images": len(chosen)} | facts

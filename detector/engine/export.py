@@ -61,7 +61,7 @@ def export(
     checkpoint, dataset = load_checkpoint(weights), Dataset(data) if data else None
     model, selection = checkpoint.build_model(), Selection(conf) if nms else None
     height, width = _sides(checkpoint.config.train.imgsz if imgsz is None else imgsz)
-    cost = stage_costs(model, height, width)["total"]._asdict()
+    cost = stage_costs(model, height, width)["total"]
     info = replace(checkpoint.info(), imgsz=[width, height], fixed=fixed, nms=nms, trained_on=[], **cost)
     pictures = _training_pictures(dataset) if dataset else []
 

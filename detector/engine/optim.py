@@ -116,4 +116,4 @@ def _decay_groups(model: nn.Module, weight_decay: float) -> list[dict[str, Any]]
 
 def _partition(model: nn.Module, test: Any) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return [own for own in trainable if test(own)], [own for own in trainable if not test(own)]
+    return [p for p in trainable if test(p)], [p for p in trainable if not test(p)]

@@ -75,7 +75,7 @@ class Predictor:
         if not isinstance(source, list):
             return self([source])[0]
         found = self.detect([to_rgb(picture) for picture in source])
-        return [Result(*own, [self.classes[index] for index in own.classes]) for own in found]
+        return [Result(*one, [self.classes[index] for index in one.classes]) for one in found]
 
     def detect(self, images: Sequence[np.ndarray]) -> list[Found]:
         if not self.tile:
@@ -90,7 +90,7 @@ class Predictor:
         """Parameters, and GFLOPs on one image that fills `imgsz`."""
         info, (width, height) = self.info, self.imgsz.tolist()
         if isinstance(self.runtime, TorchRuntime):
-            return stage_costs(self.runtime.unfused, height, width)["total"]._asdict()
+            return stage_costs(self.runtime.unfused, height, width)["total"]
         return {"parameters": info.parameters, "gflops": (info.gflops or 0) * width * height / math.prod(info.imgsz)}
 
     def frame(self, size: np.ndarray) -> Letterbox:
@@ -102,8 +102,8 @@ class Predictor:
         for batch in batches_by_shape(frames, self.runtime.device, 1 if self.info.fixed else None):
             pixels = torch.from_numpy(np.stack([frames[index].paint(images[index]) for index in batch]))
             for index, candidates in zip(batch, self.runtime(pixels, self.selection.confidence), strict=True):
-                own = select(*candidates, self.selection)
-                found[index] = own._replace(boxes=frames[index].to_original(own.boxes))
+                kept = select(*candidates, self.selection)
+                found[index] = kept._replace(boxes=frames[index].to_original(kept.boxes))
         return [found[index] for index in range(len(images))]
 
 

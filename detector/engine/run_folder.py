@@ -2,6 +2,7 @@
 
 import platform
 import subprocess
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -15,7 +16,7 @@ from torch.utils.tensorboard import SummaryWriter
 from detector import __version__
 from detector.config import config_to_yaml
 from detector.engine.checkpoint import FORMAT, Checkpoint
-from detector.errors import BadFile
+from detector.errors import BadFile, UserError
 from detector.files import PathLike, write_bytes, write_json, write_text
 from detector.report.tables import to_csv
 
@@ -30,7 +31,7 @@ def refuse_used(path: PathLike) -> None:
 
 
 @contextmanager
-def claim(path: Path, fresh: bool = False) -> Iterator[None]:
+def claim(path: Path) -> Iterator[None]:
     """Hold a folder against other processes. The lock goes with the process, however that ends."""
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -39,8 +40,6 @@ def claim(path: Path, fresh: bool = False) -> Iterator[None]:
         cause = "another run is using this folder" if isinstance(error, Timeout) else f"cannot be written: {error}"
         raise BadFile(path, cause) from error
     with lock:
-        if fresh:
-            refuse_used(path)
         yield
 
 
@@ -63,9 +62,12 @@ class RunFolder:
     def save(self, last: Checkpoint, best: Checkpoint | None, history: list[Row]) -> None:
         """Begin writing an epoch's files. What went wrong with the last epoch's is raised here."""
         # best.pt goes first: a run killed in between repeats the epoch, and writes both again.
-        files = {name: own.to_bytes() for name, own in (("best.pt", best), ("last.pt", last)) if own}
-        self._pending.result()
+        files = {name: saved.to_bytes() for name, saved in (("best.pt", best), ("last.pt", last)) if saved}
+        self.wait()
         self._pending = self._writer.submit(self._write, files, list(history))
+
+    def wait(self) -> None:
+        self._pending.result()
 
     def _write(self, files: dict[str, bytes], history: list[Row]) -> None:
         for name, data in files.items():
@@ -79,7 +81,8 @@ class RunFolder:
         self._writer.shutdown()
         with suppress(OSError):  # on a full disk, the checkpoint's error is the one to report
             self._board.close()
-        self._pending.result()
+        if not isinstance(sys.exception(), UserError):  # or it is being reported already
+            self.wait()
 
 
 def _provenance() -> dict[str, Any]:

@@ -52,8 +52,9 @@ def find_sources(given: Sequence[PathLike], skip: Path | None = None) -> list[So
     files = list(dict.fromkeys(map(os.path.abspath, files)))
     uses = Counter(map(os.path.basename, files))
     repeated = [file for file in files if uses[os.path.basename(file)] > 1]
-    root = os.path.commonpath(repeated) if repeated else ""
-    names = (Path(f).name if uses[Path(f).name] == 1 else Path(f).relative_to(root).as_posix() for f in files)
+    root = os.path.commonpath([os.path.splitdrive(file)[1] for file in repeated] or [os.sep])
+    shared = len(Path(root).parts)
+    names = (Path(file).name if uses[Path(file).name] == 1 else "/".join(Path(file).parts[shared:]) for file in files)
     return [*map(Source, files, names), *cameras]
 
 

@@ -46,15 +46,13 @@ class Step:
         self.steps_per_update = max(round(settings.accumulate_to / batch), 1)
         self.trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.parallel = DistributedDataParallel(model, broadcast_buffers=False) if world.size > 1 else None
-        self._eager: tuple[Any, Any] = (model if self.parallel is None else self.parallel, self.criterion)
-        self._network: Callable[..., Any] = self._eager[0]
-        self._loss: Callable[..., Tensor] = self.criterion
+        self._run_eagerly()
         self._graphed = None
         if settings.cuda_graph:
             if device.type != "cuda" or world.size > 1 or self.steps_per_update > 1:
                 raise UserError("train.cuda_graph needs one GPU, and train.accumulate_to no larger than the batch.")
             self._graphed = Graphed(self._run)
-        self._place_rates()
+            self._rates_to_device()
 
     def __call__(self, batch: Batch, lr_factor: float, update: bool = True) -> Tensor:
         """Add the batch's gradients, and with `update` apply those gathered. Returns the loss terms."""
@@ -71,17 +69,21 @@ class Step:
         with self.parallel.no_sync() if self.parallel is not None and not update else nullcontext():
             return self._run(*tensors, update=update)
 
+    def _run_eagerly(self) -> None:
+        self._network: Callable[..., Any] = self.model if self.parallel is None else self.parallel
+        self._loss: Callable[..., Tensor] = self.criterion
+
     def compile(self, **options: Any) -> None:
         """Compile the model for each image size, and the loss once for all its shapes. PyTorch caches both."""
-        self._network = torch.compile(self._eager[0], dynamic=False, **options)
-        self._loss = torch.compile(self._eager[1], **options)
+        self._network = torch.compile(self._network, dynamic=False, **options)
+        self._loss = torch.compile(self._loss, **options)
 
     def _run(self, images: Tensor, *targets: Tensor, update: bool = True) -> Tensor:
         try:
             terms = self._gradients(images, Targets(*targets))
         except torch._dynamo.exc.TorchDynamoException as error:
             log.warning("Compilation failed, so training goes on without it: %s", str(error).strip().splitlines()[0])
-            self._network, self._loss = self._eager
+            self._run_eagerly()
             terms = self._gradients(images, Targets(*targets))
         if update:
             self.scaler.unscale_(self.optimizer)
@@ -99,9 +101,9 @@ class Step:
         self.scaler.scale(terms.sum() * self.batch).backward()
         return terms.detach()
 
-    def _place_rates(self) -> None:
+    def _rates_to_device(self) -> None:
         """A graph sees a learning rate change only if it is a tensor on the device."""
-        for group in self.optimizer.param_groups if self._graphed else ():
+        for group in self.optimizer.param_groups:
             group["lr"] = torch.tensor(float(group["lr"]), device=self.device)
 
     def state_dict(self) -> dict[str, Any]:
@@ -116,4 +118,5 @@ class Step:
             self.scaler.load_state_dict(state["scaler"])
         self.ema.model.load_state_dict(averaged)
         self.ema.updates = state["ema_updates"]
-        self._place_rates()
+        if self._graphed:
+            self._rates_to_device()

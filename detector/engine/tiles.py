@@ -38,7 +38,7 @@ def merge_views(views: Sequence[Found], windows: Sequence[Window]) -> Found:
     another tile saw all of its area and found nothing there.
     """
     frames = np.array(windows, float)
-    view = np.repeat(np.arange(len(views)), [len(own.scores) for own in views])
+    view = np.repeat(np.arange(len(views)), [len(found.scores) for found in views])
     found = stack(views)
     boxes = found.boxes + np.tile(frames[view, :2], 2)
     margin = _EDGE * (frames[view, 2:] - frames[view, :2]).max(1, keepdims=True)
@@ -53,13 +53,13 @@ def merge_views(views: Sequence[Found], windows: Sequence[Window]) -> Found:
         by_view = {view[other]: other for _, other in sorted(partners[leader]) if not used[other]}
         members = [leader, *by_view.values()]
         used[members] = True
-        pieces = boxes[[own for own in members if cut[own]] if cut[leader] else [leader]]
+        pieces = boxes[[member for member in members if cut[member]] if cut[leader] else [leader]]
         box = np.concatenate([pieces[:, :2].min(0), pieces[:, 2:].max(0)])
         if cut[leader] and _seen_whole_elsewhere(box, frames, margin[leader]):
             continue
         kept.append(leader)
         merged.append(box)
-        whole = [own for own in members if not cut[own]]
+        whole = [member for member in members if not cut[member]]
         scores.append(found.scores[whole or members].max())
     result = Found(np.array(merged).reshape(-1, 4), np.array(scores, np.float32), found.classes[kept])
     return rows(result, np.argsort(-result.scores, kind="stable"))
@@ -80,9 +80,9 @@ def _partners(
         if (low >= high).any():
             continue
         sides = []
-        for own in (members[first], members[second]):
-            seen = boxes[own].clip(np.tile(low, 2), np.tile(high, 2))
-            sides.append((own[areas(seen) > 0], torch.from_numpy(seen[areas(seen) > 0])))
+        for indices in (members[first], members[second]):
+            seen = boxes[indices].clip(np.tile(low, 2), np.tile(high, 2))
+            sides.append((indices[areas(seen) > 0], torch.from_numpy(seen[areas(seen) > 0])))
         (a, seen_a), (b, seen_b) = sides
         iou = BoxPair(seen_a[:, None], seen_b).iou.numpy() * (classes[a, None] == classes[b])
         for row, column in np.argwhere(iou > SAME_OBJECT_IOU).tolist():

@@ -3,16 +3,16 @@
 import os
 import shlex
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from detector import log, registry
-from detector.config import load_config, train_overrides
+from detector.config import Names, load_config, train_overrides
 from detector.data.clean import summarise
 from detector.data.dataset import Dataset, refuse_writing_into
 from detector.data.splits import TrainingData, training_data
@@ -21,7 +21,7 @@ from detector.engine.distributed import join_world
 from detector.engine.run_folder import Row, RunFolder, claim, refuse_used
 from detector.engine.trainer import Diverged, Progress, Trainer
 from detector.errors import BadFile, UserError, abridge
-from detector.files import PathLike
+from detector.files import PathLike, one_or_many
 from detector.hardware import choose_device, keep_freed_memory
 from detector.model import Detector
 from detector.model.transfer import transfer
@@ -31,10 +31,20 @@ from detector.schema import Config
 OnEpoch = Callable[[Row], Any] | None
 
 
+class _Job(NamedTuple):
+    config: Config
+    data: PathLike
+    out: Path
+    on_epoch: OnEpoch
+    started: float
+    start: Checkpoint | None = None  # a new run takes the weights of this one that fit
+    last: Checkpoint | None = None  # a resumed run goes on from this one
+
+
 def train(
     data: PathLike,
     out: PathLike,
-    config: PathLike | Sequence[PathLike] = (),
+    config: Names = (),
     *,
     overrides: Iterable[str] = (),
     weights: PathLike | None = None,
@@ -51,11 +61,10 @@ def train(
     started = started or time.monotonic()
     registry.load_plugins(plugins)
     refuse_used(out)
-    start = replace(load_checkpoint(weights), training=None) if weights else None
-    own_model = {"model": asdict(start.config.model), "loss": {"iou": start.config.loss.iou}} if start else None
-    names = [config] if isinstance(config, str | os.PathLike) else config
-    resolved = load_config(names, [*train_overrides(settings), *overrides], own_model)
-    return _run(resolved, data, Path(out), start, on_epoch, started)
+    start = load_checkpoint(weights) if weights else None
+    its_model = {"model": asdict(start.config.model), "loss": {"iou": start.config.loss.iou}} if start else None
+    resolved = load_config(config, [*train_overrides(settings), *one_or_many(overrides)], its_model)
+    return _run(_Job(resolved, data, Path(out), on_epoch, started, start=start))
 
 
 def resume(
@@ -80,41 +89,52 @@ def resume(
     progress, settings = Progress(**last.training["progress"]), last.config.train
     settings.device, settings.workers = device or settings.device, settings.workers if workers is None else workers
     spent = progress.history[-1]["seconds"] if progress.history else 0
-    return _run(last.config, data or progress.data, out, last, on_epoch, started - spent)
+    return _run(_Job(last.config, data or progress.data, out, on_epoch, started - spent, last=last))
 
 
-def _run(config: Config, path: PathLike, out: Path, start: Checkpoint | None, on_epoch: OnEpoch, started: float) -> Row:
-    """`start` gives the first weights. If it has a training state too, the run is resumed."""
-    resumed = start.training if start else None
+def _run(job: _Job) -> Row:
     keep_freed_memory()
     torch.backends.cudnn.benchmark = True
-    with join_world(choose_device(config.train.device)) as world, ExitStack() as stack:
+    with join_world(choose_device(job.config.train.device)) as world, ExitStack() as stack:
         with world.failing_together():
-            data, progress = _open_data(Dataset(path), config, resumed, out)
-            model = _model(config, data.train.names, start)
-        trainer = Trainer(config, data, model, world, progress, started)
+            data, progress = _open_data(job)
+            model = _model(job, data.train.names)
+        trainer = Trainer(job.config, data, model, world, progress, job.started)
         log.info("Device %s, %s.", world.device, trainer.step.precision)
-        if start and resumed:
-            trainer.step.load_state_dict(resumed["step"], start.weights)
+        if job.last and job.last.training:
+            trainer.step.load_state_dict(job.last.training["step"], job.last.weights)
         with world.failing_together():
-            if world.leads:
-                stack.enter_context(claim(out, fresh=not resumed))
-                facts = {"data": progress.data, "train": data.train_name, "val": data.val_name, "processes": world.size}
-                facts |= {"device": str(world.device), "precision": str(trainer.step.precision)}
-                folder = RunFolder(out, trainer.checkpoint(resumable=True), progress.history, facts)
-                stack.callback(folder.close)
-        with _offering_resume(out), closing(trainer.epochs()) as epochs:
-            for row in epochs:
-                if world.leads:
+            folder = stack.enter_context(_open_folder(job, trainer, data)) if world.leads else None
+        with _offering_resume(job.out):
+            for row in stack.enter_context(closing(trainer.epochs())):
+                if folder:
                     best = trainer.checkpoint(resumable=False) if progress.best is row else None
                     folder.save(trainer.checkpoint(resumable=True), best, progress.history)
-                    if on_epoch:
-                        on_epoch(dict(row))
-        if world.leads:
-            plot_training(progress.history, out / "curves.png")
+                if folder and (job.on_epoch or progress.finished):
+                    folder.wait()
+                if folder and job.on_epoch:
+                    job.on_epoch(dict(row))
+        if folder:
+            plot_training(progress.history, job.out / "curves.png")
     assert progress.best is not None
-    log.info("Best mAP %.4f (mAP50 %.4f), in %s", progress.best["val/map"], progress.best["val/map50"], out / "best.pt")
+    scores = progress.best["val/map"], progress.best["val/map50"]
+    log.info("Best mAP %.4f (mAP50 %.4f), in %s", *scores, job.out / "best.pt")
     return progress.best
+
+
+@contextmanager
+def _open_folder(job: _Job, trainer: Trainer, data: TrainingData) -> Iterator[RunFolder]:
+    world, progress = trainer.world, trainer.progress
+    facts = {"data": progress.data, "train": data.train_name, "val": data.val_name, "processes": world.size}
+    facts |= {"device": str(world.device), "precision": str(trainer.step.precision)}
+    with claim(job.out):
+        # Another process may have used the folder while this one read its data.
+        if not job.last:
+            refuse_used(job.out)
+        elif load_checkpoint(job.out / "last.pt").epoch != job.last.epoch:
+            raise BadFile(job.out, "another run went on in this folder just now; resume it again")
+        with closing(RunFolder(job.out, trainer.checkpoint(resumable=True), progress.history, facts)) as folder:
+            yield folder
 
 
 @contextmanager
@@ -123,19 +143,20 @@ def _offering_resume(out: Path) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
-        raise UserError("The device ran out of memory. Start again with a smaller --batch or --imgsz.") from error
+        raise UserError("The device ran out of memory. Use a smaller --batch or --imgsz, and a new --out.") from error
     except (KeyboardInterrupt, UserError, OSError) as error:
         if not isinstance(error, Diverged):
             error.add_note(f"last.pt is whole. To go on from it: detector train --resume {quote(str(out))}")
         raise
 
 
-def _open_data(dataset: Dataset, config: Config, resumed: Any, out: Path) -> tuple[TrainingData, Progress]:
-    data = training_data(dataset, config.data, config.train.seed)
-    refuse_writing_into(out, [data.train, data.val])
+def _open_data(job: _Job) -> tuple[TrainingData, Progress]:
+    dataset, resumed = Dataset(job.data), job.last and job.last.training
+    data = training_data(dataset, job.config.data, job.config.train.seed)
+    refuse_writing_into(job.out, [data.train, data.val])
     progress = Progress(**resumed["progress"]) if resumed else Progress("", data.fingerprint())
     if progress.fingerprint != data.fingerprint():
-        advice = f"Put them back, or start a new run with --weights {out / 'last.pt'}."
+        advice = f"Put them back, or start a new run with --weights {job.out / 'last.pt'}."
         raise BadFile(dataset.path, f"its images or labels have changed since the run began. {advice}")
     for verb, name, split in (("Training", data.train_name, data.train), ("Validating", data.val_name, data.val)):
         log.info(f"{verb} on '{name}': {len(split):,} images, {len(split.boxes.image):,} boxes.")
@@ -144,12 +165,12 @@ def _open_data(dataset: Dataset, config: Config, resumed: Any, out: Path) -> tup
     return data, replace(progress, data=str(dataset.path))
 
 
-def _model(config: Config, classes: list[str], start: Checkpoint | None) -> Detector:
-    torch.manual_seed(config.train.seed)
-    model = Detector(config.model, len(classes), initialise=not (start and start.training))
+def _model(job: _Job, classes: list[str]) -> Detector:
+    torch.manual_seed(job.config.train.seed)
+    model = Detector(job.config.model, len(classes), initialise=not job.last)
     log.info("Model of %d classes: %s.", len(classes), abridge(classes))
-    if start and not start.training:
-        report = transfer(model, classes, start.weights, start.classes)
+    if job.start:
+        report = transfer(model, classes, job.start.weights, job.start.classes)
         if not any(name.endswith("weight") for name in report.taken):
             raise UserError("None of the tensors in --weights fits this model.")
         log.info("%s", report)

@@ -79,9 +79,8 @@ class Trainer:
 
     def epochs(self) -> Generator[Row, None, None]:
         """Train to the end, and give each epoch's row as it is done."""
-        progress, settings = self.progress, self.config.train
-        long = settings.minutes >= _LONG_MINUTES if settings.minutes else self.steps * settings.epochs >= _LONG_STEPS
-        if compiled := {"true": True, "false": False, "auto": long}[settings.compile.lower()]:
+        progress, compiled = self.progress, self._should_compile()
+        if compiled:
             self.step.compile()
         with closing(self.feed.stream(self.schedule.requests(len(progress.history)), compiled)) as batches:
             while not progress.finished:
@@ -114,24 +113,33 @@ class Trainer:
                 self.progress.done = schedule.progress(epoch, count)
                 if self.progress.done >= 1:
                     break
-        buffers = [own for model in (step.model, step.ema.model) for own in model.buffers() if own.is_floating_point()]
+        buffers = filter(torch.is_floating_point, [*step.model.buffers(), *step.ema.model.buffers()])
         self.world.average([total, *buffers])
         losses = zip(step.criterion.names, (total / count).tolist(), strict=True)
         row: Row = {"epoch": epoch + 1, "imgsz": request.size, "lr": step.peak_rates[0] * lr_factor}
         return row | {f"train/{name}": value for name, value in losses}
 
+    def _should_compile(self) -> bool:
+        settings = self.config.train
+        if settings.compile.lower() != "auto":
+            return settings.compile.lower() == "true"
+        return settings.minutes >= _LONG_MINUTES if settings.minutes else self.steps * settings.epochs >= _LONG_STEPS
+
     def _reserve(self, step_seconds: float, size: int) -> float:
         """The time to keep for the last step and all that follows it."""
         # Until it has been measured, validating an image is taken to cost as much as training on one.
         per_image = step_seconds / self.step.batch * (self.config.train.imgsz / size) ** 2
-        validation = 1.2 * self._validation_seconds or per_image * len(self.validator.split)
+        validation = (
+            1.2 * self._validation_seconds if self._validation_seconds else per_image * len(self.validator.split)
+        )
         self._reserves.append(validation + step_seconds + _CLOSING_SECONDS)
         return min(self._reserves)  # one slow step must not end the run
 
     def _validation_due(self, row: Row) -> bool:
         automatic = math.ceil(TRAINED_PER_VALIDATED * len(self.validator.split) / (self.steps * self.step.batch))
-        schedule = self.config.schedule
-        return row["epoch"] % (schedule.validate_every or min(automatic, schedule.patience or automatic)) == 0
+        if patience := self.config.schedule.patience:
+            automatic = min(automatic, patience)
+        return row["epoch"] % (self.config.schedule.validate_every or automatic) == 0
 
     def _out_of_patience(self, row: Row) -> bool:
         patience, best = self.config.schedule.patience, self.progress.best

@@ -95,5 +95,5 @@ def _fitting_config(weights: dict[str, Tensor], levels: list[str], classes: int)
     config = load_config([SHIPPED / f"models/yolov8{scale}.yaml"], [f"model.levels=[{','.join(levels)}]"])
     with torch.random.fork_rng([]):
         expected = Detector(config.model, classes).state_dict()
-    same = {name: own.shape for name, own in expected.items()} == {name: own.shape for name, own in weights.items()}
+    same = {name: t.shape for name, t in expected.items()} == {name: t.shape for name, t in weights.items()}
     return config if same else None

@@ -17,7 +17,7 @@ from detector.metrics.coco import score_coco
 from detector.model import Detector, to_input
 from detector.model.packed import for_inference
 from detector.model.postprocess import SCORING, Found, select
-from detector.records import Kind, Split
+from detector.records import Kind, Split, rows
 from detector.schema import Config
 from detector.structures import Labels, Targets
 
@@ -28,11 +28,11 @@ class Validator:
     def __init__(self, split: Split, config: Config, pack: Pack, world: World, store_budget: float) -> None:
         """Each process takes every `world.size`-th image."""
         self.split, self.pack, self.device, self.world = split, pack, world.device, world
-        self.own = clean(split.take(np.arange(len(split)) % world.size == world.rank))
-        self.store = ImageStore(self.own.images, config.train.imgsz, store_budget)
-        self.frames = [Letterbox.plan(size, config.train.imgsz) for size in self.own.images.size]
+        self.shard = clean(split.take(np.arange(len(split)) % world.size == world.rank))
+        self.store = ImageStore(self.shard.images, config.train.imgsz, store_budget)
+        self.frames = [Letterbox.plan(size, config.train.imgsz) for size in self.shard.images.size]
         self.selection = replace(SCORING, multi_label=config.scoring.multi_label)
-        self.starts = self.own.box_starts()
+        self.starts = self.shard.box_starts()
         self.criterion = Criterion(config.loss).to(self.device).eval()
 
     @torch.no_grad()
@@ -48,15 +48,16 @@ class Validator:
             predictions = model(to_input(images.to(self.device)))
             losses += len(batch) * self.criterion(predictions, Targets(*(t.to(self.device) for t in targets)), size)
             for index, boxes, scores in zip(batch, *decode(predictions), strict=True):
-                own = select(boxes, scores, self.selection)
+                kept = select(boxes, scores, self.selection)
                 place = index * self.world.size + self.world.rank
-                found[place] = own._replace(boxes=self.frames[index].to_original(own.boxes))
-        shards = self.world.gather((found, losses.cpu()))
-        figures = score_coco(self.split, to_detections({k: v for own, _ in shards for k, v in own.items()})).figures
-        mean_losses = (torch.stack([own for _, own in shards]).sum(0) / len(self.split)).tolist()
+                found[place] = kept._replace(boxes=self.frames[index].to_original(kept.boxes))
+        for part in self.world.gather(found.copy()):
+            found |= part
+        figures = score_coco(self.split, to_detections(found)).figures
+        mean_losses = (torch.stack(self.world.gather(losses.cpu())).sum(0) / len(self.split)).tolist()
         row = {f"val/{name}": value for name, value in zip(self.criterion.names, mean_losses, strict=True)}
         return row | {f"val/{name}": figures[name] for name in FIGURES}
 
     def _labels(self, index: int) -> Labels:
-        boxes, own = self.own.boxes, slice(*self.starts[index : index + 2])
-        return Labels(self.frames[index].to_input(boxes.xyxy[own]), boxes.classes[own], boxes.kind[own] != Kind.OBJECT)
+        boxes = rows(self.shard.boxes, slice(*self.starts[index : index + 2]))
+        return Labels(self.frames[index].to_input(boxes.xyxy), boxes.classes, boxes.kind != Kind.OBJECT)

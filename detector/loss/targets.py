@@ -20,7 +20,7 @@ def bucket(count: int) -> int:
 def pack_targets(labels: Sequence[Labels], size: Sequence[int], strides: Sequence[int], tiny_boxes: bool) -> Targets:
     """Pack the labels of a batch whose images have `size` (height, width)."""
     grid = _Grid(size, strides)
-    image = np.repeat(np.arange(len(labels)), [len(own.boxes) for own in labels])
+    image = np.repeat(np.arange(len(labels)), [len(sample.boxes) for sample in labels])
     boxes, classes, ignore = (np.concatenate(column) for column in zip(*labels, strict=True))
 
     ignored = np.zeros(len(labels) * grid.points, bool)

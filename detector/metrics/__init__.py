@@ -1,6 +1,6 @@
 """Scoring detections against a split, by the official protocols. NumPy only."""
 
-from detector.errors import UserError, check_name, suggest
+from detector.errors import check_name
 from detector.metrics.coco import score_coco
 from detector.metrics.curves import Scores
 from detector.metrics.kitti import score_kitti

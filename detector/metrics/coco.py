@@ -1,5 +1,7 @@
 """COCO's box AP, with pycocotools' figures. VOC's difficult boxes and KITTI's DontCare count as crowds."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from detector.metrics import matching
@@ -11,6 +13,16 @@ RECALL_LEVELS = np.linspace(0, 1, 101)
 SIZES = {"all": (0, 1e10), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
 
 
+class _Outcome(NamedTuple):
+    """One class in one size range: D detections by falling score, of which M overlap some box."""
+
+    false_if_unmatched: np.ndarray  # (D,)
+    places: np.ndarray  # (M,) among the D
+    hit: np.ndarray  # (thresholds, M) matched to a box that counts
+    matched: np.ndarray  # (thresholds, M) matched to any box
+    positives: int
+
+
 def score_coco(split: Split, detections: Detections, max_det: int | None = None) -> Scores:
     cap, class_count = max_det or OFFICIAL_MAX_DET, len(split.classes)
     truth = matching.regions_per_class(split.boxes, class_count)
@@ -19,23 +31,21 @@ def score_coco(split: Split, detections: Detections, max_det: int | None = None)
         detections = rows(detections, matching.rank_in_group(detections.image * class_count + detections.classes) < cap)
     wanted = _in_sizes(truth.area) & (truth.kind == Kind.OBJECT)  # (sizes, G)
     contested, hit, matched = _match(detections, truth, wanted, class_count)
-    unmatched_counts = _in_sizes(detections.box_area)  # an unmatched detection is false only in its own size range
+    false_if_unmatched = _in_sizes(detections.box_area)  # (sizes, D): only in its own size range
 
     ap, curves = np.full((class_count, len(SIZES), len(IOU_THRESHOLDS)), np.nan), {}
-    positives = np.stack([np.bincount(truth.classes[own], minlength=class_count) for own in wanted], 1)
+    positives = np.stack([np.bincount(truth.classes[mask], minlength=class_count) for mask in wanted], 1)
     bounds = np.searchsorted(detections.classes, np.arange(class_count + 1))
     contested_bounds = np.searchsorted(contested, bounds)
     for index, name in enumerate(split.classes):
-        own, part = slice(*bounds[index : index + 2]), slice(*contested_bounds[index : index + 2])
-        places = contested[part] - own.start
+        ranks, part = slice(*bounds[index : index + 2]), slice(*contested_bounds[index : index + 2])
+        places = contested[part] - ranks.start
         for size in np.flatnonzero(positives[index]):
-            outcome = hit[size, :, part], matched[size, :, part]
-            ap[index, size] = _average_precision(unmatched_counts[size, own], places, *outcome, positives[index, size])
-        if positives[index, 0]:
-            hits, counted = np.zeros(own.stop - own.start, bool), unmatched_counts[0, own].copy()
-            hits[places] = hit[0, 0, part]
-            counted[places] = hit[0, 0, part] | (counted[places] & ~matched[0, 0, part])
-            curves[name] = Curve.of(detections.score[own][counted], hits[counted], int(positives[index, 0]))
+            matches = hit[size, :, part], matched[size, :, part]
+            outcome = _Outcome(false_if_unmatched[size, ranks], places, *matches, int(positives[index, size]))
+            ap[index, size] = _average_precision(outcome)
+            if size == 0:
+                curves[name] = _curve_at_50(detections.score[ranks], outcome)
 
     by_size = {f"map_{name}": ap[:, size].mean(1) for size, name in enumerate(SIZES) if size}
     scores = collect_scores("coco", split.names, at_thresholds(ap[:, 0]) | by_size, curves)
@@ -64,18 +74,25 @@ def _match(
     appeal = appeal.reshape(-1, contests[0] * contests[1])
     contested, choice = matching.greedy_match(pairs.detection, pairs.truth, group, appeal, crowd[pairs.truth])
     choice = np.ascontiguousarray(choice.T).reshape(*contests, len(contested))
-    hit = np.stack([np.append(own, False)[taken] for own, taken in zip(wanted, choice, strict=True)])
+    hit = np.stack([np.append(mask, False)[taken] for mask, taken in zip(wanted, choice, strict=True)])
     return contested, hit, choice >= 0
 
 
-def _average_precision(
-    unmatched_counts: np.ndarray, places: np.ndarray, hit: np.ndarray, matched: np.ndarray, positives: int
-) -> np.ndarray:
-    """AP at each threshold. Precision peaks only at hits, so the curve is needed only at the contested `places`."""
+def _average_precision(outcome: _Outcome) -> np.ndarray:
+    """AP at each threshold. Precision peaks only at hits, so the curve is needed only at the contested places."""
+    false_if_unmatched, places, hit, matched, positives = outcome
     true_positives = hit.cumsum(1, dtype=np.int32)
-    excused = (matched & unmatched_counts[places]).cumsum(1, dtype=np.int32)
-    counted = true_positives + (unmatched_counts.cumsum(dtype=np.int32)[places] - excused)
+    excused = (matched & false_if_unmatched[places]).cumsum(1, dtype=np.int32)
+    counted = true_positives + (false_if_unmatched.cumsum(dtype=np.int32)[places] - excused)
     precision = np.pad(envelope(true_positives / np.maximum(counted, 1)), ((0, 0), (0, 1)))
     hits_needed = np.searchsorted(np.arange(positives + 1) / positives, RECALL_LEVELS)
     reached = np.stack([np.searchsorted(hits, hits_needed) for hits in true_positives])
     return np.take_along_axis(precision, reached, 1).mean(1)
+
+
+def _curve_at_50(score: np.ndarray, outcome: _Outcome) -> Curve:
+    false_if_unmatched, places, hit, matched, positives = outcome
+    hits, false = np.zeros(len(score), bool), false_if_unmatched.copy()
+    hits[places] = hit[0]
+    false[places] &= ~matched[0]
+    return Curve.of(score[hits | false], hits[hits | false], positives)

@@ -48,22 +48,22 @@ def lost_ap(split: Split, detections: Detections) -> dict[str, tuple[int, float]
         bounds = np.searchsorted(classes[order], np.arange(len(split.classes) + 1))
         positives, ap = np.bincount(wanted, minlength=len(split.classes)), []
         for index in np.unique(truth.classes):
-            own = order[bounds[index] : bounds[index + 1]]
-            curve = Curve.of(detections.score[own], hits[own], max(int(positives[index]), 1))
+            ranked = order[bounds[index] : bounds[index + 1]]
+            curve = Curve.of(detections.score[ranked], hits[ranked], max(int(positives[index]), 1))
             ap.append(curve.precision_at(RECALL_LEVELS).mean() if positives[index] else 1)
         return float(np.mean(ap)) if ap else 0.0
 
     everything = np.ones(len(hit), bool)
     before, losses = mean_ap(everything, hit, detections.classes, truth.classes), {}
     for index, name in enumerate(ERRORS[:-1]):
-        own = kind == index
+        of_kind = kind == index
         # The best-scoring error on each unfound box becomes a hit; the others vanish.
-        errors = np.flatnonzero(own & ~np.append(found, True)[target])
+        errors = np.flatnonzero(of_kind & ~np.append(found, True)[target])
         errors = errors[np.argsort(-detections.score[errors], kind="stable")]
         mended = errors[first_of_each(target[errors])]
         hits, classes = hit.copy(), detections.classes.copy()
         hits[mended], classes[mended] = True, truth.classes[target[mended]]
-        losses[name] = int(own.sum()), mean_ap(hits | ~own, hits, classes, truth.classes) - before
+        losses[name] = int(of_kind.sum()), mean_ap(hits | ~of_kind, hits, classes, truth.classes) - before
     missed = ~found & ~np.isin(np.arange(len(found)), target)
     losses["missed"] = int(missed.sum()), mean_ap(everything, hit, detections.classes, truth.classes[~missed]) - before
     return losses

@@ -72,7 +72,7 @@ def collect_scores(protocol: str, names: Sequence[str], ap: dict[str, np.ndarray
         | {key: None if np.isnan(column[index]) else float(column[index]) for key, column in columns.items()}
         for index, name in enumerate(names)
     }
-    means = {key: None if np.isnan(own).all() else float(np.nanmean(own)) for key, own in columns.items()}
+    means = {key: None if np.isnan(column).all() else float(np.nanmean(column)) for key, column in columns.items()}
     return Scores({"protocol": protocol, **means, "confidence": confidence, "per_class": per_class}, curves)
 
 

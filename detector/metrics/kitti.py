@@ -34,29 +34,29 @@ def score_kitti(split: Split, detections: Detections) -> Scores:
     table: dict[str, dict[str, dict[str, float | None]]] = {name: {} for name in MIN_OVERLAP}
     moderate, curves = np.full(len(position), np.nan), {}
     for name, min_overlap in MIN_OVERLAP.items():
-        own, neighbour = (position.get(key, len(position)) for key in (name, NEIGHBOURS.get(name, "")))
+        index, neighbour = (position.get(key, len(position)) for key in (name, NEIGHBOURS.get(name, "")))
         close = rows(pairs, pairs.overlap > min_overlap)
         for level, difficulty in DIFFICULTIES.items():
-            curve = _curve(detections, truth, close, own, neighbour, difficulty)
+            curve = _curve(detections, truth, close, index, neighbour, difficulty)
             precision = np.pad(envelope(curve.precision), (0, SAMPLES))[:SAMPLES]
             r40, r11 = (float(precision[1:].mean()), float(precision[::4].mean())) if curve.positives else (None, None)
             table[name][level] = {"r40": r40, "r11": r11}
             if level == "moderate" and curve.positives:
-                moderate[own], curves[name] = r40, curve
+                moderate[index], curves[name] = r40, curve
     scores = collect_scores("kitti", split.names, {"map": moderate}, curves)
     scores.figures["kitti"] = table
     return scores
 
 
-def _curve(detections: Detections, truth: Boxes, pairs: Pairs, own: int, neighbour: int, limit: Difficulty) -> Curve:
-    wanted = (truth.classes == own) & (truth.xyxy[:, 3] - truth.xyxy[:, 1] > limit.height)
+def _curve(detections: Detections, truth: Boxes, pairs: Pairs, index: int, neighbour: int, limit: Difficulty) -> Curve:
+    wanted = (truth.classes == index) & (truth.xyxy[:, 3] - truth.xyxy[:, 1] > limit.height)
     wanted &= (truth.occlusion <= limit.occlusion) & (truth.truncation <= limit.truncation)
     # As in the devkit, a detection that is too low is ignored, yet may use up a box, whatever its class.
     low = np.abs(detections.xyxy[:, 3] - detections.xyxy[:, 1]) < limit.height
-    valid = (detections.classes == own) & ~low
+    valid = (detections.classes == index) & ~low
     punishable = valid.copy()
     punishable[pairs.detection[truth.kind[pairs.truth] == Kind.DONT_CARE]] = False
-    pairs = rows(pairs, np.isin(truth.classes[pairs.truth], (own, neighbour)) & (valid | low)[pairs.detection])
+    pairs = rows(pairs, np.isin(truth.classes[pairs.truth], (index, neighbour)) & (valid | low)[pairs.detection])
 
     def match(merit: np.ndarray, appeal: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each box takes its detection of highest merit, and the first among equals. Also says which are hits."""

@@ -63,12 +63,12 @@ def overlapping_pairs(
     Overlap is IoU. For a true box marked in `region`, it is the share of the detection's own area inside it.
     """
     images = max(truth.image.max(initial=0), detections.image.max(initial=0)) + 1
-    truth_group, group = (own.image + own.classes * images * same_class for own in (truth, detections))
+    truth_group, group = (table.image + table.classes * images * same_class for table in (truth, detections))
     order = stable_order(truth_group)
-    starts = run_starts(truth_group[order])
-    groups, sizes = np.append(truth_group[order][starts], -1), np.diff(starts, append=[len(order)] * 2)
+    # Each detection's true boxes are a run of `order`. The last entries stand for a group with none.
+    groups, starts, sizes = (np.append(part, -1) for part in np.unique(truth_group[order], True, return_counts=True))
     place = np.searchsorted(groups[:-1], group)
-    first, counts = np.append(starts, 0)[place], sizes[place] * (groups[place] == group)
+    first, counts = starts[place], np.where(groups[place] == group, sizes[place], 0)
     found = [Pairs(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0))]
     cuts = run_starts(counts.cumsum() // _PAIRS_AT_ONCE).tolist()
     for start, stop in zip(cuts, [*cuts[1:], len(group)], strict=False):

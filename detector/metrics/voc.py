@@ -25,8 +25,8 @@ def score_voc(split: Split, detections: Detections, protocol: str) -> Scores:
         hit[near.detection[first_of_each(near.truth)]] = True
         counted[near.detection[difficult[near.truth]]] = False
         for index in np.flatnonzero(positives):
-            own = bounds[index] + np.flatnonzero(counted[bounds[index] : bounds[index + 1]])
-            curve = Curve.of(detections.score[own], hit[own], int(positives[index]))
+            ranked = bounds[index] + np.flatnonzero(counted[bounds[index] : bounds[index + 1]])
+            curve = Curve.of(detections.score[ranked], hit[ranked], int(positives[index]))
             curves.setdefault(split.names[index], curve)
             ap[index, column] = curve.precision_at(ELEVEN_LEVELS).mean() if protocol == "voc07" else curve.area()
     return collect_scores(protocol, split.names, at_thresholds(ap), curves)

@@ -1,10 +1,8 @@
 """Parameters and arithmetic, stage by stage."""
 
 import copy
-from collections import Counter
-from collections.abc import Sequence
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,33 +10,22 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from detector.model.stage import Stage
 
-
-class Cost(NamedTuple):
-    parameters: int
-    gflops: float
+# Four multiply-adds for each sampled value.
+_BILINEAR = {torch.ops.aten.grid_sampler_2d: lambda *_, out_shape, **__: 8 * prod(out_shape)}
 
 
-def _bilinear_flops(*_: Any, out_shape: Sequence[int], **__: Any) -> int:
-    return 8 * prod(out_shape)  # four multiply-adds for each sampled value
-
-
-def stage_costs(model: nn.Module, height: int, width: int) -> dict[str, Cost]:
-    """Each stage's cost on one image, with `total` last. A multiply-add counts as two operations.
+def stage_costs(model: nn.Module, height: int, width: int) -> dict[str, dict[str, Any]]:
+    """Each stage's `parameters` and `gflops` on one image, with `total` last. A multiply-add is two operations.
 
     Convolutions, matrix products and deformable sampling count. Batch norm, which fuses away, does not.
     """
-    model, flops = copy.deepcopy(model).cpu().eval(), Counter[str]()
-    counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten.grid_sampler_2d: _bilinear_flops})
-    stages = dict(_stages(model))
-    for name, stage in stages.items():
-        stage.register_forward_pre_hook(lambda *_, name=name: flops.subtract({name: counter.get_total_flops()}))
-        stage.register_forward_hook(lambda *_, name=name: flops.update({name: counter.get_total_flops()}))
-    with counter, torch.no_grad():
+    model = copy.deepcopy(model).cpu().eval()
+    with FlopCounterMode(display=False, custom_mapping=_BILINEAR) as counter, torch.no_grad():
         model(torch.zeros(1, 3, height, width))
-    flops["total"] = counter.get_total_flops()
+    flops = {path.partition(".")[2] or "total": sum(ops.values()) for path, ops in counter.get_flop_counts().items()}
     return {
-        name: Cost(sum(parameter.numel() for parameter in stage.parameters()), flops[name] / 1e9)
-        for name, stage in (stages | {"total": model}).items()
+        name: {"parameters": sum(map(torch.numel, stage.parameters())), "gflops": flops.get(name, 0) / 1e9}
+        for name, stage in [*_stages(model), ("total", model)]
     }
 
 

@@ -64,7 +64,7 @@ class DecoupledHead(nn.ModuleDict):
 
     def forward(self, features: Features) -> Predictions:
         levels = [(getattr(self, level), x) for level, x in features.items()]
-        boxes, classes = [own.box(x) for own, x in levels], [own.classes(x) for own, x in levels]
+        boxes, classes = [level.box(x) for level, x in levels], [level.classes(x) for level, x in levels]
         return gather_predictions(list(features), boxes, classes)
 
 

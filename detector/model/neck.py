@@ -24,8 +24,8 @@ class PAN(nn.Module):
 
         def node(path: str, slots: Slots, source: str, level: str, down_width: int | None) -> Stage:
             where, width = f"model.neck.{path}.{level}", level_width(level, scale)
-            own = (slots or {}).get(level)
-            stage = Stage(own, where, channels[source], width, depth, down_width=down_width, lateral=channels[level])
+            chosen = (slots or {}).get(level)
+            stage = Stage(chosen, where, channels[source], width, depth, down_width, lateral=channels[level])
             channels[level] = stage.out_channels
             return stage
 
@@ -48,6 +48,6 @@ class PAN(nn.Module):
 def _check_nodes(slots: Slots, path: str, nodes: list[str]) -> None:
     if not isinstance(slots or {}, Mapping):
         raise UserError(f"model.neck.{path} takes level names, such as {{p4: {{block: c2f}}}}.")
-    for level, own in (slots or {}).items():
-        if own and level not in nodes:
+    for level, chosen in (slots or {}).items():
+        if chosen and level not in nodes:
             raise UserError(f"model.neck.{path} has no node '{level}' with these levels. {suggest('', nodes)}")

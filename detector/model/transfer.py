@@ -33,8 +33,8 @@ class Transfer(NamedTuple):
 @torch.no_grad()
 def transfer(model: nn.Module, classes: Sequence[str], weights: Mapping[str, Tensor], known: Sequence[str]) -> Transfer:
     """Copy each tensor of the same name and shape. `known` names the classes that `weights` were trained on."""
-    own = model.state_dict()
-    taken = {name: weights[name] for name in own if name in weights and weights[name].shape == own[name].shape}
+    state = model.state_dict()
+    taken = {name: weights[name] for name in state if name in weights and weights[name].shape == state[name].shape}
     model.load_state_dict(taken, strict=False)
     shared, carried = [name for name in classes if name in known], False
     new_rows, old_rows = ([names.index(name) for name in shared] for names in (classes, known))
@@ -44,7 +44,7 @@ def transfer(model: nn.Module, classes: Sequence[str], weights: Mapping[str, Ten
             carried = True
             for name, parameter in module.named_parameters(path):
                 parameter[new_rows] = weights[name][old_rows].to(parameter)
-    fresh, unused = ([name for name in names if name not in taken] for names in (own, weights))
+    fresh, unused = ([name for name in names if name not in taken] for names in (state, weights))
     return Transfer(list(taken), fresh, unused, shared if carried else [])
 
 

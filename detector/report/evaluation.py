@@ -20,8 +20,6 @@ from detector.report.tables import Rows, to_csv, to_text
 
 Figures = Mapping[str, Any]
 
-TITLES = {"precision": "precision", "recall": "recall", "map50": "mAP50", "map75": "mAP75", "map": "mAP50-95"}
-TITLES |= {"map_small": "small", "map_medium": "medium", "map_large": "large"}
 _ERRORS = {
     "class": "the right place, and the wrong class",
     "location": "the right class, at an IoU from 0.1 to 0.5",
@@ -33,24 +31,30 @@ _RULE = "coco matching, IoU 0.5"
 _WORST_IMAGES, _MOST_DRAWN, _MOST_IN_GRID = 8, 300, 120
 
 
+def figure_titles(protocol: str) -> dict[str, str]:
+    overall = "moderate R40" if protocol == "kitti" else "mAP50-95"
+    titles = {"precision": "precision", "recall": "recall", "map50": "mAP50", "map75": "mAP75", "map": overall}
+    return titles | {"map_small": "small", "map_medium": "medium", "map_large": "large"}
+
+
 def figure_tables(figures: Figures) -> dict[str, Rows]:
     protocol, per_class = figures["protocol"], figures["per_class"]
-    titles = TITLES | ({"map": "moderate R40"} if protocol == "kitti" else {})
+    titles = figure_titles(protocol)
     shown = [key for key in titles if figures[key] is not None] or ["map"]
 
-    def row(own: Figures, labels: dict[str, Any]) -> dict[str, Any]:
-        return labels | {titles[key]: own[key] for key in shown if key in own}
+    def row(values: Figures, labels: dict[str, Any]) -> dict[str, Any]:
+        return labels | {titles[key]: values[key] for key in shown if key in values}
 
     tables = defaultdict[str, Any](list)
-    overall = {"objects": sum(own["objects"] for own in per_class.values()), **figures}
-    for name, own in [("all", overall), *(item for item in per_class.items() if item[1]["objects"])]:
-        tables["per_class"].append(row(own, {"class": name, "protocol": protocol, "objects": own["objects"]}))
+    overall = {"objects": sum(values["objects"] for values in per_class.values()), **figures}
+    for name, values in [("all", overall), *(item for item in per_class.items() if item[1]["objects"])]:
+        tables["per_class"].append(row(values, {"class": name, "protocol": protocol, "objects": values["objects"]}))
     for points, (name, levels) in product(("r40", "r11"), figures.get("kitti", {}).items()):
-        by_level = {level: own[points] for level, own in levels.items()}
+        by_level = {level: ap[points] for level, ap in levels.items()}
         tables["kitti"].append({"class": name, "protocol": f"kitti {points.upper()}"} | by_level)
-    for own in figures.get("robustness", ()):
-        labels = {"sweep": own["sweep"], "strength": f"{own['strength']:g}", "protocol": protocol}
-        tables["robustness"].append(row(own, labels))
+    for point in figures.get("robustness", ()):
+        labels = {"sweep": point["sweep"], "strength": f"{point['strength']:g}", "protocol": protocol}
+        tables["robustness"].append(row(point, labels))
     return dict(tables)
 
 
@@ -98,7 +102,7 @@ def write_report(
         errors=svg.table(tables["errors"]),
         confusion=grid if len(present) <= _MOST_IN_GRID else svg.table(tables["confusion"][:_MOST_IN_GRID]),
         robustness=_robustness(tables["robustness"]) if "robustness" in tables else "",
-        pictures="".join(_picture(split, confident, own, mistakes[own]) for own in worst) or "No image has a mistake.",
+        pictures="".join(_picture(split, confident, i, mistakes[i]) for i in worst) or "No image has a mistake.",
     )
     write_text(out / "report.html", page)
     return out / "report.html"
@@ -117,9 +121,9 @@ def _curve_charts(curves: Mapping[str, Curve]) -> str:
 def _robustness(table: Rows) -> str:
     charts = []
     for sweep in dict.fromkeys(row["sweep"] for row in table):
-        own = [row for row in table if row["sweep"] == sweep]
-        strengths = np.array([float(row["strength"]) for row in own])
-        lines = {key: np.array([row[key] or 0 for row in own]) for key in list(own[0])[3:]}
+        points = [row for row in table if row["sweep"] == sweep]
+        strengths = np.array([float(row["strength"]) for row in points])
+        lines = {key: np.array([row[key] or 0 for row in points]) for key in list(points[0])[3:]}
         charts.append(svg.line_chart(sweep, strengths, "mAP", lines))
     return f"<h2>Robustness</h2><div class=row>{''.join(charts)}</div>{svg.table(table)}"
 
@@ -129,8 +133,8 @@ def _picture(split: Split, detections: Detections, index: int, mistakes: int) ->
     found = rows(detections, np.flatnonzero(detections.image == index)[:_MOST_DRAWN])
     names, file = [*split.classes, "DontCare"], str(split.images.file[index])
     styles = np.where(truth.kind == Kind.OBJECT, "true", "ignored")
-    boxes = [(style, box, names[own]) for style, box, own in zip(styles, truth.xyxy, truth.classes, strict=True)]
-    labels = [f"{names[own]} {score:.2f}" for own, score in zip(found.classes, found.score, strict=True)]
+    boxes = [(style, box, names[label]) for style, box, label in zip(styles, truth.xyxy, truth.classes, strict=True)]
+    labels = [f"{names[label]} {score:.2f}" for label, score in zip(found.classes, found.score, strict=True)]
     boxes += [("predicted", box, label) for box, label in zip(found.xyxy, labels, strict=True)]
     size = split.images.size[index]
     extent = size if size.all() else np.concatenate([truth.xyxy, found.xyxy])[:, 2:].max(0).clip(min=1)

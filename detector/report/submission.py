@@ -5,15 +5,24 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from detector.data.folders import stem
-from detector.errors import BadFile, UserError
+from detector.errors import BadFile, UserError, check_name
 from detector.files import write_json
 from detector.records import Detections, Split
 
 _KITTI_ROW = "{} -1 -1 -10 {:.3f} {:.3f} {:.3f} {:.3f} -1 -1 -1 -1000 -1000 -1000 -10 {!r}\n"
 
 
+def results_path(format: str, out: Path) -> Path:
+    """The file or folder for a format, if it may be written."""
+    check_name("format to save", format, ("coco", "voc", "kitti"))
+    path = out / ("detections.json" if format == "coco" else f"{format}_results")
+    if path.is_dir():  # files of an earlier split would be scored along with these
+        raise BadFile(path, "exists already; remove it, or choose another --out")
+    return path
+
+
 def write_detections(format: str, out: Path, split: Split, split_name: str, detections: Detections) -> Path:
-    """`format` is coco, voc or kitti. Returns the file or folder."""
+    path = results_path(format, out)
     ids = split.images.id.tolist() if format == "coco" else list(map(stem, split.images.file.tolist()))
     if repeated := [id for id, uses in Counter(ids).items() if uses > 1]:
         raise UserError(f"Several images are called {repeated[0]!r}, so a results file could not tell them apart.")
@@ -24,8 +33,8 @@ def write_detections(format: str, out: Path, split: Split, split_name: str, dete
             {"image_id": id, "category_id": split.classes[name], "bbox": [x1, y1, x2 - x1, y2 - y1], "score": score}
             for id, name, score, (x1, y1, x2, y2) in listed
         ]
-        write_json(out / "detections.json", entries, indent=None)
-        return out / "detections.json"
+        write_json(path, entries, indent=None)
+        return path
     files = defaultdict[str, list[str]](list)
     for id, name, score, (x1, y1, x2, y2) in listed:
         if format == "voc":
@@ -35,10 +44,7 @@ def write_detections(format: str, out: Path, split: Split, split_name: str, dete
     prefix = f"comp3_det_{re.sub('[^a-z]', '', split_name.lower()) or 'val'}_" if format == "voc" else ""
     if format == "voc" and (unfit := [name for name in split.classes if re.search(r'[/\\:*?"<>|\x00-\x1f]', name)]):
         raise UserError(f"VOC results are named after their classes, and '{unfit[0]}' cannot be a file's name.")
-    folder = out / f"{format}_results"
-    if folder.exists():  # files of an earlier split would be scored along with these
-        raise BadFile(folder, "exists already; remove it, or choose another --out")
-    folder.mkdir(parents=True)
+    path.mkdir(parents=True)
     for name in split.classes if format == "voc" else ids:
-        (folder / f"{prefix}{name}.txt").write_text("".join(files[name]), encoding="utf-8")
-    return folder
+        (path / f"{prefix}{name}.txt").write_text("".join(files[name]), encoding="utf-8")
+    return path

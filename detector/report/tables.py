@@ -11,6 +11,7 @@ Rows = Sequence[Mapping[str, Any]]
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
 _LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "Δ": r"$\Delta$", "[": "{[}", "]": "{]}"}
+_LATEX |= {"|": r"\textbar{}", '"': "''", "*": "{*}"}
 _LATEX |= {sign: f"\\{sign}" for sign in "&%$#_{}"}
 
 
@@ -54,10 +55,12 @@ def to_csv(rows: Rows) -> str:
     return text.getvalue()
 
 
+def markdown_text(text: str) -> str:
+    return re.sub(r"([\\|<>*_`\[\]&])", r"\\\1", " ".join(text.split()))
+
+
 def to_markdown(rows: Rows) -> str:
-    header, *body = (
-        [re.sub(r"([\\|<>*_`\[\]&])", r"\\\1", " ".join(text.split())) for text in line] for line in grid(rows)
-    )
+    header, *body = (list(map(markdown_text, line)) for line in grid(rows))
     return "".join(f"| {' | '.join(line)} |\n" for line in (header, ["---"] * len(header), *body))
 
 

@@ -1,6 +1,7 @@
 import json
 import shutil
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -329,7 +330,7 @@ def test_a_listed_name_that_two_folders_hold_needs_its_folder(tmp_path):
         assert read(tmp_path).names == ["a"]
     for line in ("x", "x.png"):
         put(tmp_path / "ImageSets/Main/train.txt", f"\n{line}")
-        with pytest.raises(UserError, match=r"train.txt:2: .* could mean any of: day/x, night/x"):
+        with pytest.raises(UserError, match=r"train.txt:2: could mean any of: day/x, night/x"):
             read(tmp_path)
 
 
@@ -341,3 +342,60 @@ def test_a_mostly_unlabelled_test_list_names_the_labels_that_it_leaves_unread(tm
     split = read(root, "test")
     assert (len(split), len(split.boxes.image)) == (3, 0)
     assert [problem.file for problem in split.problems] == [str(root / "Annotations/001.xml")]
+
+
+@pytest.mark.parametrize(
+    ("line", "error"), [(r"C:\old\pics\x.png", False), ("x", False), ("b/y", True), ("b/y.png", True)]
+)
+def test_a_listed_path_finds_its_image_and_no_namesake(line, error, tmp_path):
+    for id in ("a/x", "y", "b/y"):
+        put(tmp_path / f"JPEGImages/{id}.png", picture())
+    for id in ("a/x", "y"):
+        put(tmp_path / f"Annotations/{id}.xml", voc_xml(ONE))
+    put(tmp_path / "ImageSets/Main/train.txt", line)
+    split = Dataset(tmp_path).split("train")
+    assert (split.images.id.tolist(), bool(split.errors)) == (["b/y" if error else "a/x"], error)
+
+
+@pytest.mark.parametrize("layout", ["coco", "yolo"])
+def test_leftover_xml_does_not_hide_another_layout(layout, tmp_path):
+    put(write_layout(tmp_path, layout, ["a"], [ONE]) / "annotations/xmls/000.xml", voc_xml(ONE))
+    (tmp_path / "data.yaml").unlink(missing_ok=True)
+    assert Dataset(tmp_path).layout.name == layout
+
+
+@pytest.mark.parametrize("layout", ["voc", "yolo"])
+@pytest.mark.parametrize(
+    ("folders", "expected", "left_out"),
+    [
+        (["train_station", "airport", "harbour"], {"train": 3}, []),
+        (["", "test_shots"], {"train": 2}, []),
+        (["train", "night"], {"train": 1}, ["night"]),
+        (["my_train", "my_val", "night"], {"train": 1, "val": 1}, ["night"]),
+        (["train", "val", "valid"], {"train": 1, "val": 1, "valid": 1}, []),
+    ],
+)
+def test_no_folder_beside_the_splits_goes_unmentioned(layout, folders, expected, left_out, tmp_path):
+    images, labels = ("JPEGImages", "Annotations/{}/x.xml") if layout == "voc" else ("images", "labels/{}/x.txt")
+    for folder in folders:
+        put(tmp_path / images / folder / "x.png", picture())
+        put(tmp_path / labels.format(folder), voc_xml(ONE) if layout == "voc" else "0 0.5 0.5 0.5 0.5")
+    assert sizes(tmp_path) == expected
+    assert [Path(problem.file).name for problem in read(tmp_path).problems] == left_out
+
+
+def test_a_split_folder_with_lists_of_its_own_takes_the_one_of_its_name(tmp_path):
+    for folder in ("train", "valid"):
+        root = write_layout(tmp_path / folder, "voc", ["a"], [ONE] * 4)
+        put(root / "ImageSets/Main/test.txt", "000")
+        put(root / "ImageSets/Main/train.txt", "001\n002")
+    assert sizes(tmp_path) == {"train": 2, "val": 4}
+
+
+def test_a_class_that_could_be_a_comment_is_refused(tmp_path):
+    (write_layout(tmp_path, "yolo", ["#", "a"], [ONE]) / "data.yaml").unlink()
+    put(tmp_path / "classes.txt", "# my classes\nb\na")
+    assert read(tmp_path).names == ["b", "a"]
+    put(tmp_path / "classes.txt", "#\na\nb")
+    with pytest.raises(UserError, match=r"classes.txt:1: a class or a comment"):
+        read(tmp_path)

@@ -158,3 +158,8 @@ def test_the_device_painter_gives_the_same_pixels(few_shapes, overrides, mosaic,
     assert all(map(torch.equal, ours.targets, theirs.targets))
     assert difference.float().mean() < (0.3 if overrides is NO_COLOUR else 1.5)
     assert (difference > 8).float().mean() < (0.025 if "augment.degrees=30" in overrides else 0.001)  # turned edges
+
+
+def test_a_workers_own_error_is_not_taken_for_its_death(tmp_path):
+    with pytest.raises(FileNotFoundError, match="backgrounds"):
+        next(load(open, [tmp_path / "backgrounds.txt"], 1))

@@ -72,3 +72,10 @@ def test_a_bad_entry_is_named(name, text, message, tmp_path):
         detector.evaluate(
             write_layout(tmp_path / "set", "coco", NAMES, IMAGES), detections=tmp_path / name.split("/")[0]
         )
+
+
+def test_kitti_rows_match_classes_in_any_letter_case_even_beside_an_empty_folder(tmp_path):
+    data = write_layout(tmp_path / "set", "voc", ["car"], [[("car", 16, 12, 48, 36)]])
+    put(tmp_path / "found/000.txt", "Car -1 -1 -10 16 12 48 36 -1 -1 -1 -1 -1 -1 -10 0.9")
+    (tmp_path / "found/labels").mkdir()
+    assert detector.evaluate(data, detections=tmp_path / "found")["map"] == 1

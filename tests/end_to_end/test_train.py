@@ -105,7 +105,7 @@ def test_a_run_is_never_overwritten_or_shared(cli, few_shapes, tmp_path):
     [
         (["--data", "nowhere"], "nowhere: no such file"),
         (["--config", "yolov9"], "Did you mean"),
-        (["--batch", "0"], "above 0"),
+        (["--batch", "0"], "1 or more"),
         (["--epoch", "3"], "unrecognised"),
         (["train.device=cuda:99"], "not available"),
         (["--weights", "nowhere.pt"], "nowhere.pt"),
@@ -305,3 +305,29 @@ def test_it_learns_resumes_and_predicts_on_a_gpu(trained, tmp_path, fast):
     expected = detector.load(tmp_path / "best.pt", device="cpu")(image).boxes
     for _ in range(6):
         np.testing.assert_allclose(replayed(image).boxes[0], expected[0], atol=0.5)
+
+
+def test_an_epoch_is_on_disk_when_its_callback_runs(few_shapes, tmp_path):
+    saved = []
+    detector.train(
+        few_shapes,
+        tmp_path,
+        overrides=QUICK,
+        on_epoch=lambda _: saved.append(load_checkpoint(tmp_path / "last.pt").epoch),
+    )
+    assert saved == [1, 2]
+
+
+def test_a_late_resume_does_not_roll_a_run_back(few_shapes, tmp_path, monkeypatch):
+    with pytest.raises(KeyboardInterrupt):
+        detector.train(few_shapes, tmp_path, overrides=QUICK, on_epoch=stop_after(1))
+
+    def after_a_rival(path):
+        monkeypatch.undo()
+        detector.resume(path)
+        return claim(path)
+
+    monkeypatch.setattr("detector.engine.train.claim", after_a_rival)
+    with pytest.raises(detector.UserError, match="another run went on"):
+        detector.resume(tmp_path)
+    assert load_checkpoint(tmp_path / "last.pt").epoch == 2

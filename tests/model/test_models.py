@@ -53,14 +53,14 @@ def test_every_block_combines_at_any_scale(scale):
 
 def test_costs_by_hand():
     costs, deformable = (stage_costs(build(name, classes=80), 640, 640) for name in ("yolov8n", "yolov8n-dcn"))
-    assert costs["backbone.stem"].gflops == pytest.approx(2 * 27 * 16 * 320 * 320 / 1e9)
+    assert costs["backbone.stem"]["gflops"] == pytest.approx(2 * 27 * 16 * 320 * 320 / 1e9)
     assert (
-        costs.pop("total").gflops
-        == pytest.approx(sum(own.gflops for own in costs.values()))
+        costs.pop("total")["gflops"]
+        == pytest.approx(sum(own["gflops"] for own in costs.values()))
         == pytest.approx(8.7, abs=0.05)
     )
     offsets, sampling = 2 * 9 * 128 * 27, 8 * 9 * 128
-    extra = deformable["backbone.p5"].gflops - costs["backbone.p5"].gflops
+    extra = deformable["backbone.p5"]["gflops"] - costs["backbone.p5"]["gflops"]
     assert extra == pytest.approx(2 * 20 * 20 * (offsets + sampling) / 1e9)
 
 

@@ -42,7 +42,13 @@ def test_markdown_and_latex_escape():
 def test_a_studys_tables_by_hand(tmp_path):
     def seeds(*values):
         return {
-            seed: {"map50": value, "map": value / 2, "per_class": {"boat": {"map50": value}}}
+            seed: {
+                "split": "val",
+                "notes": ["Seen <before>."],
+                "map50": value,
+                "map": value / 2,
+                "per_class": {"boat": {"map50": value}},
+            }
             for seed, value in enumerate(values)
         }
 
@@ -57,3 +63,6 @@ def test_a_studys_tables_by_hand(tmp_path):
         and "boat mAP50" in text
     )
     assert (tmp_path / "results.png").exists() and r"\$new" in (tmp_path / "results.tex").read_text("utf-8")
+    assert text.index("set val: differences") < text.index("ours / published") and text.count(r"Seen \<before\>.") == 1
+    write_study(tmp_path, study | {"protocol": "kitti"}, {"set": {"base": seeds(0.1)}})
+    assert "moderate R40" in (text := (tmp_path / "results.md").read_text("utf-8")) and "mAP50-95" not in text

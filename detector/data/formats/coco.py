@@ -26,17 +26,20 @@ def read_coco(path: Path) -> Layout | None:
     else:
         folders = [subfolder(path, "annotations") or path, *split_folders(path).values()]
         files = [Path(file) for folder in folders for file in list_files(folder, {".json"}) if _holds_boxes(file)]
-    words = [f.stem if split_name(f.stem) or f.parent == path else f"{f.parent.name}/{f.stem}" for f in files]
-    named = name_splits(files, words).items()
-    splits = {name: partial(cached, f"coco {file}", [str(file)], partial(_parse, file)) for name, file in named}
-    return Layout("coco", splits) if splits else None
+    # A file is named after its split, or else its folder is.
+    named = {f.stem if split_name(f.stem) or f.parent == path else f"{f.parent.name}/{f.stem}": f for f in files}
+    return Layout("coco", {name: partial(_load, file) for name, file in name_splits(named).items()}) if named else None
+
+
+def _load(file: Path) -> Split:
+    return cached(f"coco {file}", [str(file)], partial(_parse, file))
 
 
 def _holds_boxes(file: str) -> bool:
     name = os.path.basename(file)
     if name.startswith(("instances", "_annotations")):  # even if it is broken, so that the user is told
         return True
-    if name.startswith(_OTHER_TASKS) or not os.path.getsize(file):
+    if name.startswith(_OTHER_TASKS) or not os.path.isfile(file) or not os.path.getsize(file):
         return False
     with open(file, "rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as text:
         return any(text.find('"annotations"'.encode(code)) >= 0 for code in ("utf-8", "utf-16-le"))
@@ -49,7 +52,8 @@ def _parse(file: Path) -> Split:
     for key in ("images", "categories", "annotations"):
         if not isinstance(content, dict) or not isinstance(content.get(key), list):
             raise BadFile(file, f"not a COCO annotation file: it has no '{key}' list")
-    records, names, problems, source = _records(file, content["images"]), _categories(file, content), [], str(file)
+    records, names = _records(file, content["images"]), _categories(file, content)
+    source, problems = str(file), []
     for index, entry in enumerate(content["annotations"]):
         record = None
         try:
@@ -99,13 +103,14 @@ def _box(entry: dict[str, Any], names: dict[Any, str]) -> Box:
 
 def _categories(file: Path, content: dict[str, Any]) -> dict[Any, str]:
     """Names by id."""
+    categories = content["categories"]
     try:
-        names = {to_id(own["id"]): "" if own["name"] is None else str(own["name"]) for own in content["categories"]}
-        if len(names) < len(content["categories"]):
+        names = {to_id(entry["id"]): "" if entry["name"] is None else str(entry["name"]) for entry in categories}
+        if len(names) < len(categories):
             raise BadFile(file, "two categories have the same id")
         # Roboflow lists the project's name as a category above the real ones.
-        parents = {entry.get("supercategory") for entry in content["categories"]}
-        for id, entry in zip(list(names), content["categories"], strict=True):
+        parents = {entry.get("supercategory") for entry in categories}
+        for id, entry in zip(list(names), categories, strict=True):
             above = entry.get("supercategory") == "none" and entry["name"] in parents and len(names) > 1
             if above and not any(to_id(box["category_id"]) == id for box in content["annotations"]):
                 del names[id]
@@ -137,11 +142,15 @@ def _records(file: Path, images: list[Any]) -> dict[Any, Record]:
 
 def _image_folder(file: Path, names: list[str]) -> tuple[str, bool]:
     """Where most of a sample of the images are, and whether the folders in their names count."""
-    own = file.stem.removeprefix("instances_")
+    split = file.stem.removeprefix("instances_")
     folders = []
     for base in (file.parent, file.parent.parent):
         for parent in (base / "images", base, base / "data"):
-            folders += [parent / own, *(f for n, f in split_folders(parent).items() if n == split_name(own)), parent]
+            folders += [
+                parent / split,
+                *(f for n, f in split_folders(parent).items() if n == split_name(split)),
+                parent,
+            ]
     sample = names[:: len(names) // 16 + 1]
 
     def found(reading: tuple[str, bool]) -> int:

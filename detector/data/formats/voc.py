@@ -8,52 +8,73 @@ from itertools import accumulate
 from pathlib import Path
 from xml.etree import ElementTree
 
-from detector.data.folders import UNSPLIT, list_files, name_key, split_folders, stem, subfolder, subfolders
+from detector.data.folders import UNSPLIT, divide, list_files, name_key, split_folders, stem, subfolder, subfolders
 from detector.data.formats.lists import Part, load_parts
 from detector.data.formats.text import to_numbers
 from detector.data.images import SUFFIXES
 from detector.data.index import Box, Layout, Record, declared_size
 from detector.errors import BadFile
 from detector.files import read_bytes
-from detector.records import Kind
+from detector.records import Kind, Problem
 from detector.registry import register
 
 _DIFFICULT, _NOT_DIFFICULT = {"1", "1.0", "true", "yes"}, {"", "0", "0.0", "false", "no", "none", "unspecified"}
+
+
+Parts = dict[str, tuple[Part, str | None]]  # for each split, a part and the name of its list, if it has one
 
 
 @register("reader", "voc")
 def read_voc(path: Path) -> Layout | None:
     devkit = subfolder(path, "vocdevkit") or path
     years = [folder for folder in subfolders(devkit) if re.match(r"VOC_?\d{4}", folder.name, re.IGNORECASE)]
-    found: dict[str, list[tuple[Part, str]]] = defaultdict(list)
+    found, problems = defaultdict(list), list[Problem]()
     for root in years or [devkit]:
-        for name, part, own_name in _find_parts(root):
-            found[name].append((part, own_name))
+        for name, source in _find_parts(root, problems).items():
+            found[name].append(source)
     several_years = len(years) > 1 and "trainval" in found and "test" in found
     if several_years:  # only 2007 published its test labels
-        found["test"] = [own for own in found["test"] if "2007" in own[0].labels.parent.name] or found["test"]
+        found["test"] = [source for source in found["test"] if "2007" in source[0].labels.parent.name] or found["test"]
     splits = {name: partial(load_parts, parts, _parse) for name, parts in found.items()}
-    return Layout("voc", splits, *(("trainval", "test") if several_years else ())) if splits else None
+    train, val = ("trainval", "test") if several_years else (None, None)
+    return Layout("voc", splits, train, val, problems) if splits else None
 
 
-def _find_parts(root: Path) -> list[tuple[str, Part, str]]:
-    """Each split's name, with a part and that part's own name for it."""
+def _find_parts(root: Path, problems: list[Problem]) -> Parts:
+    """Adds to `problems` what the splits leave out."""
     images = subfolder(root, "jpegimages", "images", "pngimages") or root
     for labels in filter(None, (subfolder(root, "annotations"), subfolder(root, "labels"), images)):
-        by_split = split_folders(labels)
-        files = list_files(labels, {".xml"}, recursive=labels.name.lower() == "annotations" and not by_split)
-        if files and (labels != root or list_files(root, SUFFIXES) or not subfolders(root)):
+        if _is_one_folder(root, labels, images):
             part = Part(labels, images, ".xml", subfolder(root, "imagesets"))
-            return [(name, part, name) for name in part.lists or [UNSPLIT]]
-        found = []
-        for name, folder in by_split.items():
-            if labels == root:  # each split is laid out like a dataset of its own
-                found += [(name, part, own) for _, part, own in _find_parts(folder)[:1]]
-            elif list_files(folder, {".xml"}):
-                found.append((name, Part(folder, split_folders(images).get(name, images), ".xml"), UNSPLIT))
-        if found:
+            return {name: (part, name) for name in part.lists} or {UNSPLIT: (part, None)}
+        if labels != root and (found := _folder_per_split(labels, images, problems)):
             return found
-    return []
+    return _dataset_per_split(root, problems) if images == root else {}
+
+
+def _is_one_folder(root: Path, labels: Path, images: Path) -> bool:
+    if labels == root:  # beside split folders, a lone XML file is something else
+        return bool(list_files(root, {".xml"}) and (list_files(root, SUFFIXES) or not subfolders(root)))
+    # XML that lies only in subfolders may be a leftover beside COCO or YOLO labels, unless all else is VOC's.
+    nested = images.name.lower() == "jpegimages" and labels.name.lower() == "annotations"
+    return bool(list_files(labels, {".xml"}, recursive=nested and not divide(labels, {".xml"})[0]))
+
+
+def _folder_per_split(labels: Path, images: Path, problems: list[Problem]) -> Parts:
+    folders, left_out = divide(labels, {".xml"})
+    folders = {name: folder for name, folder in folders.items() if list_files(folder, {".xml"})}
+    problems += left_out if folders else []
+    pictures = split_folders(images)
+    return {name: (Part(folder, pictures.get(name, images), ".xml"), None) for name, folder in folders.items()}
+
+
+def _dataset_per_split(root: Path, problems: list[Problem]) -> Parts:
+    found: Parts = {}
+    for name, folder in split_folders(root).items():
+        if inner := _find_parts(folder, problems):
+            first = next(iter(inner.values()))
+            found[name] = inner.get(name, first if len(inner) == 1 else (first[0], None))
+    return found
 
 
 def _parse(record: Record) -> list[Box]:
@@ -74,9 +95,13 @@ def _parse(record: Record) -> list[Box]:
     _follow_filename(record, root)
     record.size = declared_size(root.findtext("size/width"), root.findtext("size/height"))
     objects = list(root.iter("object"))  # a <part> is not an object
-    # The parser keeps no line numbers, so they are counted in the text.
-    lines = list(accumulate((before.count(b"\n") for before in data.split(b"<object")[:-1]), initial=1))[1:]
-    return list(map(partial(_box, record), objects, lines if len(lines) == len(objects) else [0] * len(objects)))
+    return list(map(partial(_box, record), objects, _object_lines(data, len(objects))))
+
+
+def _object_lines(data: bytes, count: int) -> list[int]:
+    """The parser keeps no line numbers, so they are counted in the text."""
+    lines = [1 + breaks for breaks in accumulate(before.count(b"\n") for before in data.split(b"<object")[:-1])]
+    return lines if len(lines) == count else [0] * count
 
 
 def _follow_filename(record: Record, root: ElementTree.Element) -> None:

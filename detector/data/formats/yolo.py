@@ -9,7 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from detector.data.cache import cached
-from detector.data.folders import SPLIT_NAMES, UNSPLIT, by_stem, list_files, locate, split_folders, stem, subfolder
+from detector.data.folders import (
+    SPLIT_NAMES,
+    UNSPLIT,
+    by_stem,
+    divide,
+    list_files,
+    locate,
+    split_folders,
+    stem,
+    subfolder,
+)
 from detector.data.formats.text import read_rows, to_numbers
 from detector.data.images import SUFFIXES
 from detector.data.index import Box, Layout, Record, build_split, distinct_names, numbered
@@ -28,15 +38,18 @@ _NOT_LABELS = {"classes", "labels", "readme", *SPLIT_NAMES}
 def read_yolo(path: Path) -> Layout | None:
     file = path if path.is_file() else _find_yaml(path)
     if file is None:
-        names = read_names(path, subfolder(path, "labels") or path)
-        splits = {name: partial(_load, path, path, own, names) for name, own in _find_splits(path).items()}
-        return Layout("yolo", splits) if splits else None
+        names, (places, problems) = read_names(path, subfolder(path, "labels") or path), _find_splits(path)
+        splits = {name: partial(_load, path, path, entries, names) for name, entries in places.items()}
+        return Layout("yolo", splits, problems=problems) if splits else None
     if file.suffix.lower() not in YAML_SUFFIXES:
         return None
     content = read_yaml(file, as_text=True)
-    places, names = _yaml_splits(file, content), _yaml_names(file, content)
-    load = partial(_load, file, file.parent, names=names, keypoints="kpt_shape" in content)
-    return Layout("yolo", {name: partial(load, own) for name, own in places.items()})
+    listed = _yaml_splits(content)
+    places, problems = (listed, []) if listed else _find_splits(file.parent)
+    if not content or not places:
+        raise BadFile(file, "names no `train` or `val` images")
+    load = partial(_load, file, file.parent, names=_yaml_names(file, content), keypoints="kpt_shape" in content)
+    return Layout("yolo", {name: partial(load, entries) for name, entries in places.items()}, problems=problems)
 
 
 def _find_yaml(folder: Path) -> Path | None:
@@ -53,31 +66,35 @@ def read_names(*folders: Path) -> list[str] | None:
     for folder in folders:
         for file in (str(folder / "classes.txt"), *list_files(folder, {".names"})):
             if os.path.isfile(file):
-                return list(distinct_names(dict(enumerate(line for _, line in read_lines(file)))).values())
+                lines = read_lines(file, comment="# ")
+                for number, line in lines:
+                    if line.startswith("#"):  # a wrong guess would shift every later name
+                        raise BadFile(file, "a class or a comment? List such names in data.yaml, in quotes", number)
+                return _tidy([line for _, line in lines])
     return None
 
 
-def _find_splits(root: Path) -> dict[str, list[str]]:
+def _find_splits(root: Path) -> tuple[dict[str, list[str]], list[Problem]]:
+    """Each split's folder or list, and what they leave out."""
     images = subfolder(root, "images")
     texts, pictures = by_stem(root, {".txt"}), by_stem(root, SUFFIXES)
     lists = {SPLIT_NAMES[name]: Path(file) for name, file in texts.items() if name in SPLIT_NAMES.keys() - pictures}
     beside = {name: subfolder(folder, "images") or folder for name, folder in split_folders(root).items()}
     if (images or pictures) and "val" not in beside:  # a flat dataset, with a stray folder such as `test_videos`
         beside = {}
-    found = lists or (split_folders(images) if images else {}) or beside
+    within, left_out = divide(images, SUFFIXES) if images and not lists else ({}, [])
+    found = lists or within or beside
     if not found and (images or list_files(root, SUFFIXES)):
         found = {UNSPLIT: images or root}
-    return {name: [str(path)] for name, path in found.items()}
+    return {name: [str(path)] for name, path in found.items()}, left_out
 
 
-def _yaml_splits(file: Path, content: dict[str, Any]) -> dict[str, list[str]]:
+def _yaml_splits(content: dict[str, Any]) -> dict[str, list[str]]:
     splits = {}
     for key, value in content.items():
         if key in SPLIT_NAMES and value not in ("", "null", "~", "None", []):
             entries = [str(entry).replace("\\", "/") for entry in (value if isinstance(value, list) else [value])]
             splits[SPLIT_NAMES[key]] = [os.path.join(str(content.get("path", "")), entry) for entry in entries]
-    if not content or not (splits := splits or _find_splits(file.parent)):
-        raise BadFile(file, "names no `train` or `val` images")
     return splits
 
 
@@ -95,22 +112,26 @@ def _yaml_names(file: Path, content: dict[str, Any]) -> list[str] | None:
         raise BadFile(file, "`names` must be a list of class names, or a mapping from ids to names")
     if count and int(count) != len(names):
         raise BadFile(file, f"`nc` is {count}, but `names` has {len(names)} entries")
+    return _tidy(names)
+
+
+def _tidy(names: list[str]) -> list[str]:
     return list(distinct_names(dict(enumerate(names))).values())
 
 
 def _load(source: Path, root: Path, entries: list[str], names: list[str] | None, keypoints: bool = False) -> Split:
     places = [locate(entry, source, root) for entry in entries]
-    found = (list_files(own, SUFFIXES, recursive=True) if own.is_dir() else _read_list(own, root) for own in places)
+    found = (list_files(path, SUFFIXES, recursive=True) if path.is_dir() else _read_list(path, root) for path in places)
     images = list(dict.fromkeys(chain.from_iterable(found)))
     label_folders = {folder: _label_folder(folder) for folder in dict.fromkeys(map(os.path.dirname, images))}
-    labels = {folder: by_stem(own, {".txt"}) for folder, own in label_folders.items()}
+    labels = {folder: by_stem(label_folders[folder], {".txt"}) for folder in label_folders}
     ids = list(map(stem, images))
     label_files = [labels[os.path.dirname(image)].get(id, "") for image, id in zip(images, ids, strict=True)]
     names = names or read_names(*label_folders.values())  # as labelImg saves it
 
     def build() -> Split:
         parse = partial(_parse, names, keypoints)
-        records = (Record(*own, relative=True).read_labels(parse) for own in zip(images, ids, label_files, strict=True))
+        records = (Record(*row, relative=True).read_labels(parse) for row in zip(images, ids, label_files, strict=True))
         split = build_split(records, numbered(names) if names else None, unused)
         return split if names else replace(split, classes={name: int(name) for name in split.classes})
 
@@ -119,7 +140,7 @@ def _load(source: Path, root: Path, entries: list[str], names: list[str] | None,
 
 
 def _unused_labels(image_folders: Iterable[Path], used: set[str]) -> list[Problem]:
-    files = (file for own in image_folders for file in list_files(_label_folder(own), {".txt"}, recursive=True))
+    files = (file for folder in image_folders for file in list_files(_label_folder(folder), {".txt"}, recursive=True))
     unused = (file for file in files if file not in used and stem(file).lower().split(".")[0] not in _NOT_LABELS)
     return [Problem("warning", "label file with no image, left out", file) for file in unused]
 
