@@ -163,3 +163,18 @@ def test_the_device_painter_gives_the_same_pixels(few_shapes, overrides, mosaic,
 def test_a_workers_own_error_is_not_taken_for_its_death(tmp_path):
     with pytest.raises(FileNotFoundError, match="backgrounds"):
         next(load(open, [tmp_path / "backgrounds.txt"], 1))
+
+
+def test_a_box_needs_more_than_a_tenth_of_its_area_in_view():
+    planner = Planner(split_of([[Box("a", 0, 0, 100, 100)]]), np.array([[640, 480]]), load_config().augment)
+    moved = (np.array([[[1.0, 0, shift], [0, 1, 0]]]) for shift in (-89.5, -90.5))
+    assert [len(planner._surviving_labels(np.array([0]), matrix, 320).boxes) for matrix in moved] == [1, 0]
+
+
+def test_a_mosaic_holds_its_image_and_its_centre_and_colours_span_their_ranges():
+    planner = Planner(split_of([[]] * 99), np.array([[64, 48]] * 99), load_config([], STILL[:3]).augment)
+    plans = [planner.plan(7, 64, True, np.random.default_rng(seed)) for seed in range(500)]
+    assert all(7 in plan.images for plan in plans)
+    centres, gains = np.array([plan.matrices[3, :, 2] for plan in plans]), np.array([plan.gains for plan in plans])
+    np.testing.assert_allclose([centres.min(0), centres.max(0)], [[0, 0], [64, 64]], atol=1)
+    np.testing.assert_allclose([gains.min(0), gains.max(0)], [[-0.015, 0.3, 0.6], [0.015, 1.7, 1.4]], rtol=0.05)

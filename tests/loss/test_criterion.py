@@ -9,6 +9,7 @@ from torchvision.ops import complete_box_iou_loss
 from detector.boxes import anchor_points, decode
 from detector.config import load_config
 from detector.loss import Criterion, assigner, pack_targets
+from detector.registry import PIECES
 from detector.structures import Labels, Predictions
 
 SIZE, STRIDES = (96, 128), [8, 16, 32]
@@ -127,7 +128,7 @@ def test_cost_follows_the_boxes_and_shapes_are_few():
 def test_tiny_boxes_at_the_corners_and_their_target_score(box, point):
     points, scores = assign(predictions_for(1), labels_of([box]))
     assert points[scores > 0].tolist() == [point]
-    assert scores.max() == pytest.approx(assigner.TINY_OVERLAP_FLOOR)
+    assert scores.max() == pytest.approx(0.1)
 
 
 def test_padding_claims_no_point():
@@ -137,3 +138,37 @@ def test_padding_claims_no_point():
         labels_of([[21, 41, 23, 43], [0, 0, 8, 8]]),
     )
     assert points[1][scores[1] > 0].tolist() == [0]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_candidates_are_the_points_inside_or_else_the_nearest(seed):
+    rng, points = np.random.default_rng(seed), predictions_for(1).points.numpy()
+    corners = rng.uniform(-20, 130, (200, 2))  # some boxes reach beyond the image
+    labels = labels_of(np.c_[corners, corners + rng.choice([0.5, 3, 9, 40], (200, 2))])
+    targets = pack_targets([labels], SIZE, STRIDES, True)
+    for index, box in enumerate(labels.boxes):
+        within = (points > box[:2]) & (points < box[2:])
+        assert targets.tiny[index] == (not within.all(1).any())
+        if targets.tiny[index]:
+            within, distance = within[:192], np.abs(points[:192] - (box[:2] + box[2:]) / 2)  # the finest level's
+            within = np.where(within.any(0), within, distance == distance.min(0))
+        listed = targets.candidates[targets.row_box == index]
+        assert listed[listed >= 0].tolist() == np.flatnonzero(within.all(1)).tolist()
+
+
+def test_the_assigners_own_defaults_are_the_recipes():
+    made = assigner.TaskAlignedAssigner()
+    assert {
+        "type": "task_aligned",
+        "top_k": made.top_k,
+        "alpha": made.alpha,
+        "beta": made.beta,
+    } == load_config().loss.assigner
+
+
+def test_an_extra_term_is_float32_and_neither_weighted_nor_divided(monkeypatch):
+    monkeypatch.setitem(PIECES["loss_term"], "mine", lambda: lambda *_: torch.full((1, 1), 1.001) @ torch.ones(1, 1))
+    criterion = Criterion(load_config([], ["loss.extra=[mine]"]).loss)
+    with torch.autocast("cpu"):
+        terms = criterion(predictions_for(1), pack_targets([labels_of([[5, 5, 70, 60]])], SIZE, STRIDES, True), SIZE)
+    assert dict(zip(criterion.names, terms.tolist(), strict=True))["mine"] == pytest.approx(1.001)

@@ -70,11 +70,18 @@ def test_degenerate_boxes_give_finite_losses_and_gradients(name):
 
 
 def test_dfl_by_hand():
-    logits = torch.tensor([0.1, 0.2, 0.3, 0.4]).log().expand(4, 4)
+    logits = torch.tensor([0.1, 0.2, 0.3, 0.15, 0.25]).log().expand(4, 5)
     sides = [
         0.75 * math.log(0.2) + 0.25 * math.log(0.3),
         math.log(0.3),
         math.log(0.1),
-        0.01 * math.log(0.3) + 0.99 * math.log(0.4),
+        0.01 * math.log(0.15) + 0.99 * math.log(0.25),
     ]
     assert distribution_focal_loss(logits, torch.tensor([1.25, 2, -1, 9])).item() == pytest.approx(-sum(sides) / 4)
+
+
+def test_wimious_exponent_stops_at_2():
+    d = 2 * (300**2 + 400**2) / (60**2 + 80**2)
+    assert loss("wimiou")(TRUE + torch.tensor([300, 400] * 2), TRUE, (60, 80)).item() == pytest.approx(
+        math.e**2 * (1 + d)
+    )

@@ -6,29 +6,47 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import detector
+from detector.data.dataset import Dataset
 from detector.data.index import Box
+from detector.data.results import read_detections
 from detector.metrics import score
+from detector.metrics.matching import overlapping_pairs, stable_order
 from detector.records import Kind
 from tests.helpers import crowded_case, detections_of, put, split_of
 
 KEYS = ("map", "map50", "map75", "map_small", "map_medium", "map_large")
 
 
-def official(truth, results, max_det=100):
+def official_scorer(truth, results, max_det):
     labels = COCO(str(truth))
     labels.dataset.setdefault("info", {})
     scorer = COCOeval(labels, labels.loadRes(str(results)), "bbox")
     scorer.params.maxDets = [max_det]
     scorer.evaluate()
     scorer.accumulate()
-    p = scorer.eval["precision"][..., 0]
+    return scorer
+
+
+def official_curve(truth, results, max_det, category):
+    """The scores and the running hits, at IoU 0.5, of the detections that count; and the number of objects."""
+    scorer = official_scorer(truth, results, max_det)
+    images = [e for e in scorer.evalImgs if e and (e["category_id"], e["aRng"]) == (category, scorer.params.areaRng[0])]
+    found = [row for e in images for row in zip(e["dtScores"], e["dtMatches"][0] > 0, e["dtIgnore"][0], strict=True)]
+    counted = sorted((row for row in found if not row[2]), key=lambda row: -row[0])
+    objects = sum(not ignored for image in images for ignored in image["gtIgnore"])
+    return [row[0] for row in counted], np.cumsum([row[1] for row in counted]).tolist(), objects
+
+
+def official(truth, results, max_det=100):
+    p = official_scorer(truth, results, max_det).eval["precision"][..., 0]
     parts = (p[..., 0], p[0, ..., 0], p[5, ..., 0], p[..., 1], p[..., 2], p[..., 3])
     return [own[own >= 0].mean() if (own >= 0).any() else None for own in parts]
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_random_cases_with_ties_crowds_and_empty_images(seed, tmp_path):
-    images, rows = crowded_case(seed, lambda rng, box: Box("ab"[rng.integers(2)], *box))
+def test_random_cases_with_ties_crowds_and_empty_images(seed, tmp_path, monkeypatch):
+    monkeypatch.setattr("detector.metrics.matching._PAIRS_AT_ONCE", 16 if seed % 4 else 1 << 16)
+    images, rows = crowded_case(seed, lambda rng, box: Box("ab"[rng.integers(2)], *box), unit=8 if seed < 20 else 0.25)
     rng = np.random.default_rng(seed)
     image_ids, category_ids, shift = rng.permutation(500)[:8].tolist(), [90, 0, 7], 0.1 * (seed % 2)
 
@@ -46,7 +64,11 @@ def test_random_cases_with_ties_crowds_and_empty_images(seed, tmp_path):
     max_det = 3 if seed % 3 == 0 else 100
     figures = detector.evaluate(truth, detections=results, max_det=max_det)
     assert [figures[key] for key in KEYS] == pytest.approx(official(truth, results, max_det), abs=1e-9)
-    assert figures["per_class"]["class 7"]["map"] is None
+    assert figures["per_class"]["class 7"]["map"] is None and figures["per_class"]["class 7"]["objects"] == 0
+    split = Dataset(truth).everything()
+    for name, curve in score(split, read_detections(results, split), max_det=max_det).curves.items():
+        ours = curve.score.tolist(), curve.true_positives.tolist(), curve.positives
+        assert ours == official_curve(truth, results, max_det, split.classes[name])
 
 
 def test_the_coco_apis_example(real_data):
@@ -92,3 +114,31 @@ def test_more_objects_than_the_cap_is_said():
     assert capped.figures["map"] == pytest.approx(67 / 101) and "1 images hold more than 100" in capped.notes[0]
     assert whole.figures["map"] == 1 and not whole.notes
     assert "2 images hold" in score(split_of([boxes, boxes]), found).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("side", "sizes"), [(0.5, "small"), (32, "small medium"), (32.1, "medium"), (96, "medium large"), (96.1, "large")]
+)
+def test_the_borders_of_the_size_ranges(side, sizes):
+    box = [0, 0, side, side]
+    figures = score(split_of([[Box("a", *box)]]), detections_of([(0, 0, 0.5, box)])).figures
+    assert [key for key in KEYS if figures[key] == 1] == [*KEYS[:3], *(f"map_{size}" for size in sizes.split())]
+
+
+def test_a_box_of_another_image_and_class_is_never_matched():
+    box = [0, 0, 9, 9]
+    assert (
+        len(overlapping_pairs(detections_of([(0, 1, 0.5, box)]), split_of([[], [Box("a", *box)]]).boxes, 0.5).truth)
+        == 0
+    )
+
+
+def test_large_objects_count_towards_the_cap_too():
+    boxes = [Box("a", 100 * index, 0, 100 * index + 99, 99) for index in range(4)]
+    assert "1 images hold more than 3" in score(split_of([boxes]), detections_of([]), max_det=3).notes[0]
+
+
+@pytest.mark.parametrize("largest", [5, 2**55, 2**56, 2**62])
+def test_keys_of_any_size_are_sorted_stably(largest):
+    keys = np.random.default_rng(0).choice([0, 3, largest - 1, largest], 200)
+    assert stable_order(keys).tolist() == sorted(range(200), key=keys.__getitem__)

@@ -39,6 +39,7 @@ def test_paired_intervals_match_printed_tables():
     assert paired_difference({0: 11, 1: 22, 2: 33, 3: 0}, {0: 10, 1: 20, 2: 30}) == pytest.approx(
         (2, 4.303 / 3**0.5), abs=1e-3
     )
+    assert paired_difference({0: 3, 1: 5}, {0: 1, 1: 1}) == pytest.approx((3, 12.706), abs=1e-3)
     assert paired_difference({0: 3}, {0: 1}) == (2, None) and paired_difference({0: 3}, {1: 1}) == (None, None)
 
 
@@ -55,3 +56,20 @@ def test_a_hit_counts_once_even_in_a_crowd_or_beside_another_class():
     split = split_of([[Box("a", *FIRST), Box("b", *FIRST), Box("a", *FIRST, kind=Kind.CROWD)]])
     matrix = confusion(split, detections_of([(0, 0, 0.5, FIRST)]), 0.5).matrix
     assert matrix[:2].tolist() == [[1, 0, 0, 0], [0, 0, 0, 1]]
+
+
+@pytest.mark.parametrize(("width", "kind"), [(1, "location"), (0.99, "background")])
+def test_an_iou_of_a_tenth_parts_location_from_background(width, kind):
+    assert lost_ap(SPLIT, detections_of([(0, 0, 0.9, [0, 0, width, 10])]))[kind][0] == 1
+
+
+def test_the_best_scoring_error_on_a_box_is_the_one_mended():
+    near = [4, 0, 14, 10]
+    found = detections_of([(0, 0, 0.9, near), (1, 0, 0.8, FAR), (0, 0, 0.7, near)])
+    assert lost_ap(SPLIT, found)["location"] == pytest.approx((2, 51 / 101))
+
+
+def test_gains_are_averaged_over_the_classes_and_mending_invents_no_hit():
+    split = split_of([[Box("a", *FIRST), Box("b", *SECOND)]])
+    losses = lost_ap(split, detections_of([(0, 0, 0.9, FIRST), (0, 1, 0.8, FAR)]))
+    assert losses["missed"] == (1, 0.5) and losses["background"] == (1, 0)

@@ -5,7 +5,9 @@ from detector.metrics.curves import Curve, best_confidence
 
 def test_precision_recall_and_f1_by_hand():
     curve = Curve.of(np.array([0.9, 0.8, 0.7]), np.array([True, False, True]), 5)
-    np.testing.assert_allclose(curve.at(np.array([1, 0.8, 0])), [[0, 1 / 2, 2 / 3], [0, 0.2, 0.4], [0, 2 / 7, 0.5]])
+    np.testing.assert_allclose(
+        curve.at(np.array([1, 0.9, 0.8, 0])), [[0, 1, 1 / 2, 2 / 3], [0, 0.2, 0.2, 0.4], [0, 1 / 3, 2 / 7, 0.5]]
+    )
 
 
 def test_the_best_confidence_beats_every_other():

@@ -74,7 +74,11 @@ def test_the_devkits_figures(real_data):
 
 def test_other_layouts_lack_its_fields():
     with pytest.raises(detector.UserError, match="truncation and occlusion"):
-        score(split_of([[Box("Car", 0, 0, 50, 50)]], NAMES), detections_of([]), "kitti")
+        score(
+            split_of([[Box("Car", 0, 0, 50, 50), Box("Car", 0, 0, 9, 9, occlusion=0)]], NAMES),
+            detections_of([]),
+            "kitti",
+        )
 
 
 def test_labels_with_none_of_its_classes_are_refused():
@@ -89,3 +93,23 @@ def test_thresholds_lie_nearest_to_each_fortieth_of_recall():
     assert len(hits) == 41 and np.abs(hits[1:] - np.arange(1, 41) * 130 / 40).max() <= 0.5
     few = rows_of(found, slice(2))  # the last hit is always a threshold
     assert score(split_of([boxes], NAMES), few, "kitti").curves["Car"].score.tolist() == [-1, -2]
+
+
+@pytest.mark.parametrize(("truncation", "levels"), [(0.15, 3), (0.16, 2), (0.3, 2), (0.31, 1), (0.5, 1), (0.51, 0)])
+def test_the_borders_of_truncation(truncation, levels):
+    split = split_of([[Box("Car", 0, 0, 50, 50, truncation=truncation, occlusion=0)]], NAMES)
+    table = score(split, detections_of([]), "kitti").figures["kitti"]["Car"]
+    assert sum(figures["r40"] is not None for figures in table.values()) == levels
+
+
+@pytest.mark.parametrize(("name", "needed"), [("Car", 70), ("Pedestrian", 50), ("Cyclist", 50)])
+def test_the_overlap_that_each_class_must_exceed(name, needed):
+    split = split_of([[Box(name, 0, 0, 100, 50, truncation=0, occlusion=0)]], [name])
+    found = (detections_of([(0, 0, 0.5, [0, 0, width, 50])]) for width in (needed, needed + 1))
+    assert [score(split, one, "kitti").figures["recall"] for one in found] == [0, 1]
+
+
+def test_an_upside_down_detection_is_false_and_not_too_low():
+    split = split_of([[Box("Car", 0, 0, 50, 50, truncation=0, occlusion=0)]], NAMES)
+    found = detections_of([(0, 0, 0.9, [100, 50, 150, 0]), (0, 0, 0.5, [0, 0, 50, 50])])
+    assert score(split, found, "kitti").figures["precision"] == 0.5
