@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from detector.engine.train import resume, train
     from detector.registry import register
 
-__version__ = "0.1.0"
+__version__ = "0.1.1"
 __all__ = ["UserError", "evaluate", "export", "load", "register", "resume", "train"]
 
 log = logging.getLogger("detector")
