@@ -1,5 +1,6 @@
 """One training step. Nothing in it waits on the device."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -20,6 +21,10 @@ from detector.model import Detector, to_input
 from detector.model.transfer import freeze
 from detector.schema import Config
 from detector.structures import Batch, Targets
+
+# Each process keeps its own batch-norm statistics within an epoch. Newer versions of torch rename that option.
+_RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+_OWN_BUFFERS: dict[str, Any] = {"forward_sync_buffers" if _RENAMED else "broadcast_buffers": False}
 
 
 class Step:
@@ -45,7 +50,7 @@ class Step:
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.precision == torch.float16)
         self.steps_per_update = max(round(settings.accumulate_to / batch), 1)
         self.trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.parallel = DistributedDataParallel(model, broadcast_buffers=False) if world.size > 1 else None
+        self.parallel = DistributedDataParallel(model, **_OWN_BUFFERS) if world.size > 1 else None
         self._run_eagerly()
         self._graphed = None
         if settings.cuda_graph:

@@ -172,3 +172,10 @@ def test_an_extra_term_is_float32_and_neither_weighted_nor_divided(monkeypatch):
     with torch.autocast("cpu"):
         terms = criterion(predictions_for(1), pack_targets([labels_of([[5, 5, 70, 60]])], SIZE, STRIDES, True), SIZE)
     assert dict(zip(criterion.names, terms.tolist(), strict=True))["mine"] == pytest.approx(1.001)
+
+
+def test_one_point_for_each_box_in_a_batch_of_more_images_than_points():
+    predictions = predictions_for(260)
+    targets = pack_targets([labels_of([[10, 10, 60, 60]])] * 260, SIZE, STRIDES, True)
+    points, scores = assigner.TaskAlignedAssigner(top_k=1)(decode(predictions)[0], predictions.class_logits, targets)
+    assert (points[scores > 0] // 252).tolist() == list(range(260))

@@ -12,7 +12,7 @@ from detector.data.results import read_detections
 from detector.metrics import score
 from detector.metrics.matching import overlapping_pairs, stable_order
 from detector.records import Kind
-from tests.helpers import crowded_case, detections_of, put, split_of
+from tests.helpers import crowded_case, detections_of, iou, put, split_of
 
 KEYS = ("map", "map50", "map75", "map_small", "map_medium", "map_large")
 
@@ -142,3 +142,16 @@ def test_large_objects_count_towards_the_cap_too():
 def test_keys_of_any_size_are_sorted_stably(largest):
     keys = np.random.default_rng(0).choice([0, 3, largest - 1, largest], 200)
     assert stable_order(keys).tolist() == sorted(range(200), key=keys.__getitem__)
+
+
+def test_pairs_found_in_chunks_are_those_of_a_double_loop(monkeypatch):
+    monkeypatch.setattr("detector.metrics.matching._PAIRS_AT_ONCE", 16)
+    images, rows = crowded_case(0, lambda rng, box: Box("ab"[rng.integers(2)], *box))
+    truth = split_of(images).boxes
+    expected = [
+        (detection, index)
+        for detection, (image, name, _, box) in enumerate(rows)
+        for index in np.flatnonzero((truth.image == image) & (truth.classes == name))
+        if iou(box, truth.xyxy[index]) >= 0.3
+    ]
+    assert list(zip(*overlapping_pairs(detections_of(rows), truth, 0.3)[:2], strict=True)) == expected != []

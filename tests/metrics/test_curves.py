@@ -18,3 +18,9 @@ def test_the_best_confidence_beats_every_other():
         ]
         f1 = sum(curve.at(np.array([best_confidence(curves), *np.arange(11) / 10]))[2] for curve in curves)
         assert f1[0] >= f1.max() - 1e-12
+
+
+def test_of_two_thresholds_with_equal_f1_the_higher_is_taken():
+    for hits in range(1, 30):  # F1 is 2/3 at the end of both runs of hits, but sums of floats round differently
+        hit = np.repeat([True, False, True], [hits, 2 * hits, hits])
+        assert best_confidence([Curve.of(-np.arange(1.0, len(hit) + 1), hit, 2 * hits)]) == -hits
