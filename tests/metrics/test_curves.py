@@ -1,3 +1,5 @@
+from fractions import Fraction
+
 import numpy as np
 
 from detector.metrics.curves import Curve, best_confidence
@@ -20,7 +22,9 @@ def test_the_best_confidence_beats_every_other():
         assert f1[0] >= f1.max() - 1e-12
 
 
-def test_of_two_thresholds_with_equal_f1_the_higher_is_taken():
-    for hits in range(1, 30):  # F1 is 2/3 at the end of both runs of hits, but sums of floats round differently
-        hit = np.repeat([True, False, True], [hits, 2 * hits, hits])
-        assert best_confidence([Curve.of(-np.arange(1.0, len(hit) + 1), hit, 2 * hits)]) == -hits
+def test_of_thresholds_with_equal_f1_the_highest_is_taken():
+    for rng in map(np.random.default_rng, range(500)):
+        hit, classes = rng.random(12) < 0.4, [np.arange(first, 12, 3) for first in range(3)]
+        seen = [[ranks[ranks <= last] for ranks in classes] for last in range(12)]
+        exact = [sum(Fraction(2 * int(hit[ranks].sum()), len(ranks) + 4) for ranks in kept) for kept in seen]
+        assert best_confidence([Curve.of(-1.0 * ranks, hit[ranks], 4) for ranks in classes]) == -exact.index(max(exact))
