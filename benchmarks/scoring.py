@@ -12,6 +12,9 @@ import numpy as np
 from benchmarks.common import Bench, Row, peer_model, versus
 
 
+_REPEATS = 3  # of the short timings, whose ratios lie near their targets
+
+
 def write_case(folder: Path, images: int) -> None:
     """COCO-like: 80 classes, 7 boxes and 100 detections an image, a third of them near a box."""
     rng = np.random.default_rng(0)
@@ -92,17 +95,22 @@ def _measured(began: float, loaded: float, ap: float) -> dict[str, float]:
     return {"all": now - began, "scoring": now - loaded, "ap": ap, "MB": peak / 1024}
 
 
+def _our_medians(bench: Bench, folder: Path) -> dict[str, float]:
+    runs = [bench.apart(ours, folder=str(folder))[1] for _ in range(_REPEATS)]
+    return {key: float(np.median([run[key] for run in runs])) for key in runs[0]}
+
+
 def coco(bench: Bench) -> list[Row]:
     small, large = bench.work / "coco-5k", bench.work / "coco-50k"
     for folder, images in ((small, 5000), (large, 50_000)):
         bench.run("-c", f"from benchmarks.scoring import *; write_case(Path({str(folder)!r}), {images})")
-    own, rows = bench.apart(ours, folder=str(small))[1], []
+    own, rows = _our_medians(bench, small), []
     for library, target in (("pycocotools", "40×"), ("faster_coco_eval", "3×"), ("hotcoco", "")):
         other = bench.apart(theirs, folder=str(small), library=library)[1]
         what = f"500,000 detections; {library} (AP differs by {abs(own['ap'] - other['ap']):.0e})"
         rows.append(versus(f"scoring {what}", own["scoring"], other["scoring"], "s", target))
         rows.append(versus("the same, with reading both JSON files", own["all"], other["all"], "s", target))
-    tenfold = bench.apart(ours, folder=str(large))[1]
+    tenfold = _our_medians(bench, large)
     for key, unit in (("all", "s"), ("MB", "MB")):
         ratio = f"{tenfold[key] / own[key]:.1f}×"
         rows.append(
@@ -129,9 +137,11 @@ def validation(bench: Bench) -> list[Row]:
         importlib.import_module("benchmarks.accuracy").voc(bench)
     rows = []
     for imgsz in (320, 640):
-        peer = bench.apart(peer_validation, weights=str(weights), data=data, project=project, imgsz=imgsz)[0]
-        own = bench.run(
-            "evaluate.py", "--weights", weights, "--data", bench.data / "voc", "--imgsz", imgsz, "--multi-label"
-        )[0]
+        words = "--weights", weights, "--data", bench.data / "voc", "--imgsz", imgsz, "--multi-label"
+        theirs = {"weights": str(weights), "data": data, "project": project, "imgsz": imgsz}
+        turns = [
+            (bench.run("evaluate.py", *words)[0], bench.apart(peer_validation, **theirs)[0]) for _ in range(_REPEATS)
+        ]
+        own, peer = np.median(turns, 0).tolist()
         rows.append(versus(f"validating on voc val, {imgsz} px, whole command", own, peer, "s", "1.2×"))
     return rows

@@ -38,6 +38,9 @@ def plot_training(history: Sequence[Mapping[str, float]], path: PathLike) -> Non
             axes.plot(*zip(*((row["epoch"], row[key]) for row in history if key in row), strict=True), ".-", label=key)
         axes.set(title=title, xlabel="epoch", xlim=(0, history[-1]["epoch"] * 1.03))
         axes.legend()
+    for axes, term in zip(panels, terms, strict=False):  # an early validation loss can be thousands of times larger
+        if 0 < (ceiling := 2 * max(row[f"train/{term}"] for row in history)) < axes.get_ylim()[1]:
+            axes.set_ylim(0, ceiling)
     save_figure(figure, path)
 
 
@@ -63,9 +66,10 @@ def plot_differences(studies: Mapping[str, Mapping[str, tuple[float, float | Non
     figure, panels = new_figure(len(studies), min(len(studies), 2), (6, 1.4 + 0.4 * max(map(len, studies.values()))))
     for axes, (title, variants) in zip(panels, studies.items(), strict=True):
         means, widths = [mean for mean, _ in variants.values()], [width or 0 for _, width in variants.values()]
-        axes.errorbar(means, range(len(means)), xerr=widths, fmt="o", capsize=4)
+        axes.errorbar(means, range(len(means)), xerr=widths, fmt="o", capsize=4 if any(widths) else 0)
         axes.axvline(0, color="black", linewidth=1)
         axes.set_yticks(range(len(means)), variants, parse_math=False)
         axes.set_title(title, parse_math=False)
-        axes.set(xlabel="points above the baseline, with 95% interval", ylim=(max(len(means), 1) - 0.5, -0.5))
+        interval = "with 95% interval" if any(width is not None for _, width in variants.values()) else "from one seed"
+        axes.set(xlabel=f"points above the baseline, {interval}", ylim=(max(len(means), 1) - 0.5, -0.5))
     save_figure(figure, path)

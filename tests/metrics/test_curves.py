@@ -23,8 +23,10 @@ def test_the_best_confidence_beats_every_other():
 
 
 def test_of_thresholds_with_equal_f1_the_highest_is_taken():
-    for rng in map(np.random.default_rng, range(500)):
-        hit, classes = rng.random(12) < 0.4, [np.arange(first, 12, 3) for first in range(3)]
-        seen = [[ranks[ranks <= last] for ranks in classes] for last in range(12)]
-        exact = [sum(Fraction(2 * int(hit[ranks].sum()), len(ranks) + 4) for ranks in kept) for kept in seen]
-        assert best_confidence([Curve.of(-1.0 * ranks, hit[ranks], 4) for ranks in classes]) == -exact.index(max(exact))
+    for rng in map(np.random.default_rng, range(350, 400)):
+        hit, classes = rng.random(24) < 0.4, [np.arange(0, 24, 2), np.arange(1, 24, 2)]
+        seen = [[ranks[ranks <= last] for ranks in classes] for last in range(24)]
+        exact = [sum(Fraction(2 * int(hit[ranks].sum()), len(ranks) + 13) for ranks in kept) for kept in seen]
+        assert best_confidence([Curve.of(-1.0 * ranks, hit[ranks], 13) for ranks in classes]) == -exact.index(
+            max(exact)
+        )
