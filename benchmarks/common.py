@@ -121,6 +121,26 @@ def peer_model(source: object) -> Any:
     return model
 
 
+def time_peer_training(config: str, unit: str, count: int, **settings: Any) -> tuple[list[float], Any]:
+    """The seconds that each of the peer's first `count` batches or epochs takes, and its trainer."""
+    import torch
+
+    model, starts, seconds = peer_model(f"{config}.yaml"), list[float](), []
+
+    def note_end(trainer: Any) -> None:
+        if trainer.device.type == "cuda":
+            torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - starts[-1])
+        if len(seconds) == count:
+            raise InterruptedError
+
+    model.add_callback(f"on_train_{unit}_start", lambda _: starts.append(time.perf_counter()))
+    model.add_callback(f"on_train_{unit}_end", note_end)
+    with contextlib.suppress(InterruptedError):
+        model.train(imgsz=640, pretrained=False, plots=False, **settings)
+    return seconds, model.trainer
+
+
 def median_ms(function: Callable[[], Any], repeats: int = 15, warmups: int = 2) -> float:
     times = []
     for _ in range(warmups + repeats):

@@ -1,12 +1,11 @@
 """The GPU benchmarks: steady-state training with augmentation, inference, and the fast path's accuracy."""
 
 import statistics
-import time
 from contextlib import suppress
 from typing import Any
 
 from benchmarks import inference
-from benchmarks.common import Bench, Row, peer_model, versus
+from benchmarks.common import Bench, Row, time_peer_training, versus
 from detector.hardware import cores
 
 FAST = ["train.compile=true", "train.cuda_graph=true", "train.paint_on_device=true"]
@@ -37,25 +36,12 @@ def our_rate(data: str, out: str, config: str, overrides: list[str]) -> float:
 
 
 def peer_rate(data: str, project: str, config: str, settings: dict[str, Any]) -> float:
-    import torch
-
-    model, starts, rates = peer_model(f"{config}.yaml"), list[float](), []
-
-    def note(trainer: Any) -> None:
-        torch.cuda.synchronize()
-        rates.append(len(trainer.train_loader.dataset) / (time.perf_counter() - starts[-1]))
-        if not trainer.amp:
-            raise RuntimeError("the peer switched mixed precision off, so the comparison would be unfair")
-        if len(rates) == 2:
-            raise InterruptedError
-
-    model.add_callback("on_train_epoch_start", lambda _: starts.append(time.perf_counter()))
-    model.add_callback("on_train_epoch_end", note)
-    with suppress(InterruptedError):
-        model.train(
-            data=data, project=project, imgsz=640, batch=16, pretrained=False, plots=False, val=False, **settings
-        )
-    return rates[-1]
+    seconds, trainer = time_peer_training(
+        config, "epoch", 2, data=data, project=project, batch=16, val=False, **settings
+    )
+    if not trainer.amp:
+        raise RuntimeError("the peer switched mixed precision off, so the comparison would be unfair")
+    return len(trainer.train_loader.dataset) / seconds[-1]
 
 
 def speed(bench: Bench) -> list[Row]:

@@ -11,7 +11,6 @@ import numpy as np
 
 from benchmarks.common import Bench, Row, peer_model, versus
 
-
 _REPEATS = 3  # of the short timings, whose ratios lie near their targets
 
 

@@ -1,14 +1,12 @@
 """The parts of a training step on the CPU. Heavy imports are local, since each side runs in its own process."""
 
 import statistics
-import time
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from benchmarks.common import Bench, Row, median_ms, peer_model, versus
+from benchmarks.common import Bench, Row, median_ms, time_peer_training, versus
 
 _LOADER_IMAGES = 480
 
@@ -149,29 +147,9 @@ def our_steps(data: str, variants: list[list[str]], imgsz: int) -> list[float]:
 
 
 def peer_step(data: str, project: str) -> float:
-    model, starts, times = peer_model("yolov8n.yaml"), list[float](), []
-
-    def note_end(_: Any) -> None:
-        times.append(time.perf_counter() - starts[-1])
-        if len(times) == 9:
-            raise InterruptedError
-
-    model.add_callback("on_train_batch_start", lambda _: starts.append(time.perf_counter()))
-    model.add_callback("on_train_batch_end", note_end)
-    with suppress(InterruptedError):
-        model.train(
-            data=data,
-            project=project,
-            imgsz=640,
-            batch=8,
-            nbs=8,
-            optimizer="SGD",
-            channels_last=True,
-            plots=False,
-            pretrained=False,
-            device="cpu",
-        )
-    return 1000 * statistics.median(times[2:])
+    settings = {"batch": 8, "nbs": 8, "optimizer": "SGD", "channels_last": True, "device": "cpu"}
+    seconds, _ = time_peer_training("yolov8n", "batch", 9, data=data, project=project, **settings)
+    return 1000 * statistics.median(seconds[2:])
 
 
 def step(bench: Bench) -> list[Row]:

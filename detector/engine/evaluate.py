@@ -48,7 +48,7 @@ def evaluate(
     for format in save:
         if not out:
             raise UserError("--save writes into --out; give that too.")
-        results_path(format, Path(out))
+        results_path(format, Path(out))  # refuses now what would fail after the slow part
     if detections and (robustness or predictor_options.get("tile") or predictor_options.get("imgsz")):
         raise UserError("--robustness, --tile and --imgsz run a model, so they need --weights.")
     registry.load_plugins(plugins)
