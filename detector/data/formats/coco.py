@@ -63,7 +63,7 @@ def _parse(file: Path) -> Split:
                 problems.append(Problem("warning", "box for an image that is not listed, left out", source, 0, detail))
             else:
                 record.boxes.append(_box(entry, names))
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, OverflowError) as error:
             cause = f"annotations[{index}] {describe(error)}"
             problems.append(Problem("error", BAD_LABELS, source, 0, cause, record.image if record else ""))
     return build_split(_in_order_of_id(records).values(), {name: id for id, name in names.items()}, problems)

@@ -47,7 +47,7 @@ def read_yolo(path: Path) -> Layout | None:
     listed = _yaml_splits(content)
     places, problems = (listed, []) if listed else _find_splits(file.parent)
     if not content or not places:
-        raise BadFile(file, "names no `train` or `val` images")
+        raise BadFile(file, "names no `train` or `val` images" if content else "is empty")
     load = partial(_load, file, file.parent, names=_yaml_names(file, content), keypoints="kpt_shape" in content)
     return Layout("yolo", {name: partial(load, entries) for name, entries in places.items()}, problems=problems)
 
