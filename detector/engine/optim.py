@@ -10,6 +10,8 @@ from torch.optim.adamw import adamw
 
 from detector.registry import register
 
+_FULL_RATE_INPUTS = 8
+
 
 def orthogonalise(matrices: Tensor, steps: int) -> Tensor:
     """Bring the singular values of (N, rows, columns) matrices near 1, by Newton-Schulz iteration."""
@@ -28,9 +30,11 @@ class Muon(torch.optim.Optimizer):
 
     _step_supports_amp_scaling = True  # the scaler hands over `found_inf`, rather than wait to read it
 
-    def __init__(self, groups: list[dict[str, Any]], precision: torch.dtype = torch.float32) -> None:
+    def __init__(self, groups: list[dict[str, Any]], precision: torch.dtype, adam_shares: dict[Any, float]) -> None:
+        """`adam_shares` holds the parameters that take only a share of Adam's learning rate."""
         super().__init__(groups, {})
         self.precision = torch.bfloat16 if precision == torch.bfloat16 else torch.float32
+        self.adam_shares = adam_shares
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
@@ -66,11 +70,15 @@ class Muon(torch.optim.Optimizer):
             torch._foreach_sub_(weights, update.reshape(stacked.shape).unbind())
 
     def _adam(self, group: dict[str, Any], parameters: list[Any], overflowed: Tensor | None) -> None:
-        means, squares, steps = (self._buffers(parameters, key) for key in ("exp_avg", "exp_avg_sq", "step"))
-        gradients = [parameter.grad for parameter in parameters]
-        settings = {"lr": group["lr"], "beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.0}
+        by_share = defaultdict(list)
+        for parameter in parameters:
+            by_share[self.adam_shares.get(parameter, 1)].append(parameter)
         fixed = {"fused": True, "amsgrad": False, "maximize": False, "found_inf": overflowed}
-        adamw(parameters, gradients, means, squares, [], steps, **settings, **fixed)  # type: ignore[arg-type]
+        for share, alike in by_share.items():
+            means, squares, steps = (self._buffers(alike, key) for key in ("exp_avg", "exp_avg_sq", "step"))
+            gradients = [parameter.grad for parameter in alike]
+            settings = {"lr": group["lr"] * share, "beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.0}
+            adamw(alike, gradients, means, squares, [], steps, **settings, **fixed)  # type: ignore[arg-type]
 
 
 @register("optimizer", "muon")
@@ -91,7 +99,11 @@ def muon(
     kernels, others = _partition(model, lambda parameter: parameter in normalised)
     for_muon = {"orthogonal": True, "lr": lr, "momentum": momentum, "weight_decay": weight_decay, "steps": steps}
     for_adam = {"orthogonal": False, "lr": adam_lr, "fused": True}  # `fused` loads the step counts onto the device
-    return Muon([{"params": kernels, **for_muon}, {"params": others, **for_adam}], precision)
+    # Adam moves every weight by about its rate, so a layer's output by that times its inputs. With no batch norm to
+    # undo it, deformable offsets would leave the map and gates saturate. The head's outputs have far to go.
+    hidden = [weight for name, weight in model.named_parameters() if weight.ndim > 1 and not name.startswith("head.")]
+    shares = {weight: min(_FULL_RATE_INPUTS / weight[0].numel(), 1) for weight in hidden}
+    return Muon([{"params": kernels, **for_muon}, {"params": others, **for_adam}], precision, shares)
 
 
 @register("optimizer", "sgd")

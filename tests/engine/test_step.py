@@ -138,7 +138,8 @@ def test_muon_matches_torchs_own_optimisers():
     twins = [parameter.detach().clone().contiguous() for parameter in model.parameters()]
     twins[0] = twins[0].flatten(1)
     ours = muon(model, torch.float32, lr=0.02, momentum=0.9, weight_decay=0.5, adam_lr=0.01, steps=4)
-    theirs = [torch.optim.Muon(twins[:1], 0.02, 0.5, 0.9, ns_steps=4), torch.optim.Adam(twins[1:], 0.01, (0.9, 0.99))]
+    groups = [{"params": [twin], "lr": 0.01 if twin.ndim == 1 else 0.01 * 8 / (48 * 9)} for twin in twins[1:]]
+    theirs = [torch.optim.Muon(twins[:1], 0.02, 0.5, 0.9, ns_steps=4), torch.optim.Adam(groups, betas=(0.9, 0.99))]
     for _ in range(3):
         for parameter, twin in zip(model.parameters(), twins, strict=True):
             parameter.grad = torch.randn_like(parameter)
@@ -149,6 +150,17 @@ def test_muon_matches_torchs_own_optimisers():
         torch.testing.assert_close(
             parameter.detach().reshape(twin.shape), twin, atol=1e-3 if twin.ndim == 2 else 1e-6, rtol=0
         )
+
+
+def test_one_step_moves_deformable_offsets_by_a_fraction_of_a_cell_and_the_head_at_full_rate():
+    model = Detector(load_config(["yolov8n-dcn"]).model, 3)
+    offsets, output = model.backbone.p5.block.bottlenecks[0].first.offsets_and_masks, model.head.p3.classes[2].weight
+    before = output.detach().clone()
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    muon(model, torch.float32).step()  # Adam's first step is its rate, 0.02
+    assert offsets(torch.ones(1, 128, 3, 3)).abs().max().item() == pytest.approx(0.02 * (8 + 1), rel=1e-3)
+    torch.testing.assert_close(output.detach(), before - 0.02)
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "sgd", "adamw"])
