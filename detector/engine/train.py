@@ -155,7 +155,7 @@ def _open_data(job: _Job) -> tuple[TrainingData, Progress]:
     data = training_data(dataset, job.config.data, job.config.train.seed)
     refuse_writing_into(job.out, [data.train, data.val])
     progress = Progress(**resumed["progress"]) if resumed else Progress("", data.fingerprint())
-    if progress.fingerprint != data.fingerprint():
+    if resumed and progress.fingerprint != data.fingerprint():
         advice = f"Put them back, or start a new run with --weights {job.out / 'last.pt'}."
         raise BadFile(dataset.path, f"its images or labels have changed since the run began. {advice}")
     for verb, name, split in (("Training", data.train_name, data.train), ("Validating", data.val_name, data.val)):
