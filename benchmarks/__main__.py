@@ -8,13 +8,20 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import accuracy, gpu, indexing, inference, recipe, scoring, training
+from benchmarks import accuracy, finetuning, gpu, indexing, inference, recipe, scoring, training
 from benchmarks.common import Bench
 from detector.files import write_text
 from detector.hardware import cores
 from detector.report.tables import to_markdown
 
 BENCHMARKS = {
+    "finetune": finetuning.equal_epochs,
+    "finetune-race": finetuning.quarter_time,
+    "finetune-known": finetuning.known_classes,
+    "finetune-few": finetuning.few_images,
+    "finetune-long": finetuning.long_run,
+    "keep-classes": finetuning.kept_classes,
+    "imagenet": finetuning.imagenet_start,
     "loader": training.loader,
     "loss": training.loss,
     "step": training.step,
@@ -38,7 +45,7 @@ BENCHMARKS = {
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks")
     parser.add_argument("names", nargs="*", help=f"of: {', '.join(BENCHMARKS)} (default: all for the CPU)")
-    parser.add_argument("--data", type=Path, required=True, help="holds bccd, voc, scored and weights")
+    parser.add_argument("--data", type=Path, required=True, help="holds the datasets, scored and weights")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"), help="tables, plots and trained models")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - BENCHMARKS.keys():

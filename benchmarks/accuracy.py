@@ -2,11 +2,13 @@
 
 import json
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from benchmarks.common import Bench, Row, peer_model, pycocotools_ap
 from detector.data.dataset import Dataset
+from detector.records import Split
 from detector.report.plots import new_figure, save_figure
 
 DEFAULTS: dict[str, Any] = {"batch": 16}
@@ -14,18 +16,27 @@ TUNED: dict[str, Any] = {"batch": 8, "nbs": 8, "optimizer": "AdamW", "lr0": 0.00
 TUNED |= {"warmup_bias_lr": 0, "close_mosaic": 3, "channels_last": True, "cache": "ram", "val": False}
 
 
-def peer_training(data: str, project: str, epochs: int, settings: dict[str, Any], config: str = "yolov8n") -> str:
-    model = peer_model(f"{config}.yaml")
-    model.train(
-        data=data, project=project, epochs=epochs, imgsz=320, pretrained=False, plots=False, device="cpu", **settings
-    )
+def peer_training(
+    data: str, project: str, epochs: int, settings: dict[str, Any], start: str = "yolov8n.yaml", imgsz: int = 320
+) -> str:
+    model, pretrained = peer_model(start), start.endswith(".pt")
+    place = {"data": data, "project": project, "device": "cpu", "plots": False}
+    model.train(**place, epochs=epochs, imgsz=imgsz, pretrained=pretrained, **settings)
     return str(model.trainer.best)
 
 
-def peer_detections(weights: str, files: str) -> list[Any]:
+def our_detections(weights: Path, split: Split, imgsz: int = 320) -> Iterator[Any]:
+    import detector
+    from detector.engine.detect_split import detect_split
+
+    own = detect_split(detector.load(weights, conf=0.001, max_det=300, imgsz=imgsz), split)[0]
+    return zip(own.image.tolist(), own.classes.tolist(), own.score.tolist(), own.xyxy.tolist(), strict=True)
+
+
+def peer_detections(weights: str, files: str, imgsz: int = 320) -> list[Any]:
     model, found = peer_model(weights), []
     for image, file in enumerate(Path(files).read_text().splitlines()):
-        boxes = model.predict(file, imgsz=320, conf=0.001)[0].boxes
+        boxes = model.predict(file, imgsz=imgsz, conf=0.001)[0].boxes
         found += [
             (image, *own)
             for own in zip(boxes.cls.int().tolist(), boxes.conf.tolist(), boxes.xyxy.tolist(), strict=True)
@@ -52,16 +63,11 @@ class _Race:
         return seconds
 
     def ours(self, *flags: object) -> None:
-        import detector
-        from detector.engine.detect_split import detect_split
-
         run = self.bench.work / f"{self.name}-{len(self.rows)}"
         seconds = self.bench.run(
             "train.py", "--data", self.bench.data / self.name, "--out", run, "--imgsz", 320, "--device", "cpu", *flags
         )[0]
-        own = detect_split(detector.load(run / "best.pt", conf=0.001), self.val)[0]
-        found = zip(own.image.tolist(), own.classes.tolist(), own.score.tolist(), own.xyxy.tolist(), strict=True)
-        self._note("detector", " ".join(map(str, flags)), seconds, found)
+        self._note("detector", " ".join(map(str, flags)), seconds, our_detections(run / "best.pt", self.val))
 
     def _note(self, trainer: str, length: str, seconds: float, detections: Any) -> None:
         ap, ap50 = pycocotools_ap(self.val, detections)
@@ -81,7 +87,7 @@ class _Race:
         return self.rows
 
 
-def _minutes(seconds: float) -> float:
+def whole_minutes(seconds: float) -> float:
     return int(seconds / 0.6) / 100
 
 
@@ -91,12 +97,12 @@ def bccd(bench: Bench) -> list[Row]:
     race.ours("--epochs", 30, "--batch", 16)
     tuned = race.peer("peer, tuned", 50, TUNED)
     for seed in range(3):
-        race.ours("--minutes", _minutes(tuned / 4), "--seed", seed)
+        race.ours("--minutes", whole_minutes(tuned / 4), "--seed", seed)
     return race.finish()
 
 
 def voc(bench: Bench) -> list[Row]:
     race = _Race(bench, "voc")
     tuned = race.peer("peer, tuned", 8, TUNED | {"batch": 16, "nbs": 16, "warmup_epochs": 1})
-    race.ours("--minutes", _minutes(tuned / 4))
+    race.ours("--minutes", whole_minutes(tuned / 4))
     return race.finish()

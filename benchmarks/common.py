@@ -83,7 +83,8 @@ class Bench:
     def run(self, *words: object) -> tuple[float, str]:
         """The wall time and the output of a Python command."""
         began = time.perf_counter()
-        done = subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, cwd=ROOT)
+        threads = os.environ | {"OMP_NUM_THREADS": str(cores())}  # of the calling thread, which may be bound to one
+        done = subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, cwd=ROOT, env=threads)
         if done.returncode:
             raise RuntimeError(f"{words} failed:\n{done.stdout[-2000:]}{done.stderr[-3000:]}")
         return time.perf_counter() - began, done.stdout

@@ -75,7 +75,7 @@ def _peer_p2(bench: Bench) -> str:
     if not path.exists():
         place = {"data": str(bench.yolo_copy("bccd")), "project": str(bench.work / "peer")}
         bench.out.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(bench.apart(peer_training, **place, epochs=5, settings=TUNED, config="yolov8n-p2")[1], path)
+        shutil.copyfile(bench.apart(peer_training, **place, epochs=5, settings=TUNED, start="yolov8n-p2.yaml")[1], path)
     return str(path)
 
 
@@ -104,7 +104,9 @@ def speed(bench: Bench) -> list[Row]:
     rows.append(versus("PyTorch, --precision auto; the peer's default", mixed, default, "ms"))
     for format, suffix in (("onnx", "onnx"), ("openvino", "xml")):
         for int8 in (False, True):
-            path = detector.export(weights, bench.work / f"speed-{int8}.{suffix}", format, int8=int8, data=data)
+            path = detector.export(
+                weights, bench.work / f"speed-{int8}.{suffix}", format, int8=int8, data=data, overwrite=True
+            )
             own = bench.apart(ours, weights=str(path), data=data, cases=first, device="cpu")[1]
             rows.append(
                 versus(f"{format}{', INT8' * int8}; the peer's default", own[0], default, "ms", "2× (the best)")
@@ -157,7 +159,9 @@ def exports(bench: Bench) -> list[Row]:
             ("onnx", "onnx", True),
             ("openvino", "xml", True),
         ):
-            path = detector.export(weights, bench.work / f"parity.{suffix}", format, int8=int8, data=data)
+            path = detector.export(
+                weights, bench.work / f"parity.{suffix}", format, int8=int8, data=data, overwrite=True
+            )
             change = detector.evaluate(data, weights=path)["map"] - row["PyTorch AP"]
             row[format + " INT8" * int8] = f"{change:+.4f}"
             if not int8:

@@ -15,6 +15,7 @@ def our_parts(data: str, configs: list[str], overrides: list[str], device: str =
     """Batches and a step, put together as training does."""
     import torch
 
+    from detector.cli.process import keep_freed_memory
     from detector.config import load_config
     from detector.data.dataset import Dataset
     from detector.data.loader import Batches
@@ -22,7 +23,6 @@ def our_parts(data: str, configs: list[str], overrides: list[str], device: str =
     from detector.data.store import ImageStore
     from detector.engine.distributed import World
     from detector.engine.step import Step
-    from detector.hardware import keep_freed_memory
     from detector.loss import pack_targets
     from detector.model import Detector
 
@@ -84,8 +84,8 @@ def our_loss(config: str, counts: list[int]) -> list[float]:
     import torch
 
     from detector.boxes import from_centre_size
+    from detector.cli.process import keep_freed_memory
     from detector.config import load_config
-    from detector.hardware import keep_freed_memory
     from detector.loss import Criterion, pack_targets
     from detector.model import Detector
     from detector.structures import Labels

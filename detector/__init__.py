@@ -12,6 +12,7 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from detector.errors import UserError
+from detector.text import make_printable
 
 if TYPE_CHECKING:
     from detector.engine.evaluate import evaluate
@@ -24,6 +25,7 @@ __version__ = "0.1.1"
 __all__ = ["UserError", "evaluate", "export", "load", "register", "resume", "train"]
 
 log = logging.getLogger("detector")
+log.addFilter(make_printable)
 
 
 def __getattr__(name: str) -> Any:

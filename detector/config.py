@@ -13,28 +13,33 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from detector.errors import BadFile, UserError, blaming, suggest
-from detector.files import PathLike, one_or_many, read_yaml
+from detector.files import PathLike, Paths, one_or_many, read_yaml
 from detector.schema import STRIDES, Config, check_imgsz, parse_span
-
-Names = PathLike | Iterable[PathLike]
 
 _PACKAGE = Path(__file__).resolve().parent
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"  # wheel, checkout
-BASE = ("models/yolov8n", "recipes/default")
+BASE_MODEL, BASE_RECIPE = SHIPPED / "models/yolov8n.yaml", SHIPPED / "recipes/default.yaml"
 
 
-def load_config(names: Names = (), overrides: Iterable[str] = (), fallback: Mapping[str, Any] | None = None) -> Config:
-    """Merge the base files, the named ones and then `a.b=value` overrides.
+def load_config(names: Paths = (), overrides: Iterable[str] = (), defaults: Mapping[str, Any] | None = None) -> Config:
+    """Merge the base files, the named ones in order, and then `a.b=value` overrides.
 
-    Each file applies once, where it is first reached, so `yolov8s` and `yolov8n-p2` combine in either order.
-    `fallback` is a layer that stands in when none of the named files describes a model.
+    A file that is only extended applies once, where it is first reached, so `yolov8s` and `yolov8n-p2` combine in
+    either order. `defaults` takes the place of values in the base recipe. Its `model` and `loss.iou` stand in only
+    when none of the named files describes a model.
     """
-    base = dict(layer for name in BASE for layer in _layers(SHIPPED / f"{name}.yaml"))
-    named = dict(layer for name in one_or_many(names) for layer in _layers(find_config(name)))
-    if not fallback or any("model" in content for content in named.values()):
-        fallback = {}
-    added = [content for path, content in named.items() if path not in base]
-    return config_from_dict(reduce(_merge, [*base.values(), fallback, *added, *map(_parse_override, overrides)]))
+    named = [list(_layers(find_config(name))) for name in one_or_many(names)]
+    defaults = dict(defaults or {})
+    if any("model" in content for layers in named for _, content in layers):
+        defaults = {group: values for group, values in defaults.items() if group not in ("model", "loss")}
+    base = dict(layer for path in (BASE_MODEL, BASE_RECIPE) for layer in _layers(path))
+    base[BASE_RECIPE] = merge(base[BASE_RECIPE], {key: own for key, own in defaults.items() if key != "model"})
+    applied, reached = [*base.values(), {"model": defaults.get("model", {})}], set(base)
+    for *parents, (path, content) in named:
+        applied += [own for parent, own in dict(parents).items() if parent not in reached]
+        applied.append(base.get(path, content))
+        reached |= {path, *dict(parents)}
+    return config_from_dict(reduce(merge, [*applied, *map(_parse_override, overrides)]))
 
 
 def train_overrides(settings: Mapping[str, Any]) -> list[str]:
@@ -101,14 +106,14 @@ def _parse_override(override: str) -> Any:
     return layer
 
 
-def _merge(old: Any, new: Any) -> Any:
+def merge(old: Any, new: Any) -> Any:
     """Merge mappings key by key. A piece that changes its `type` drops the options of the one it replaces."""
     if not isinstance(new, Mapping):
         return new
     old = {"type": old} if isinstance(old, str) else old
     if not isinstance(old, Mapping) or new.get("type", old.get("type")) != old.get("type"):
         old = {}
-    return {**old, **{key: _merge(old.get(key), value) for key, value in new.items()}}
+    return {**old, **{key: merge(old.get(key), value) for key, value in new.items()}}
 
 
 def _key_types(schema: Any = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -129,7 +134,7 @@ def _check_shape(content: Any, schema: Any, path: str = "") -> None:
         raise UserError(f"'{path}' is a group of keys, and cannot be set to {content!r}.")
     if container is dict:
         for key, value in content.items():
-            _check_shape(value, get_args(schema)[1], prefix + key)
+            _check_shape(value, get_args(schema)[1], f"{prefix}{key}")
     elif dataclasses.is_dataclass(schema):
         fields = {field.name: field.type for field in dataclasses.fields(schema)}
         for key, value in content.items():
@@ -146,7 +151,7 @@ def _check_values(config: Config) -> None:
             if value is not None and not low <= value <= high:
                 allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise UserError(f"{key} must be {allowed}; got {value}.")
-    for key in ("schedule.warmup", "schedule.hold", "schedule.mosaic_off"):
+    for key in ("schedule.warmup", "schedule.hold", "schedule.mosaic_off", "schedule.flips_off"):
         try:
             parse_span(attrgetter(key)(config))
         except ValueError:
@@ -157,5 +162,7 @@ def _check_values(config: Config) -> None:
     levels = config.model.levels
     if not levels or not any(levels == list(STRIDES)[i : i + len(levels)] for i in range(len(STRIDES))):
         raise UserError(f"model.levels must be neighbours, in order, from {list(STRIDES)}; got {levels}.")
+    if any(count < 1 for count in config.model.added_classes):
+        raise UserError(f"model.added_classes must be numbers of classes; got {config.model.added_classes}.")
     if not config.schedule.sizes or not all(0 < size <= 1 for size in config.schedule.sizes):
         raise UserError(f"schedule.sizes must be shares of imgsz, above 0 and up to 1; got {config.schedule.sizes}.")

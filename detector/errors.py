@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
+from detector.text import one_line
+
 
 class UserError(Exception):
     """A problem with the input, worded for the person who gave it."""
@@ -40,7 +42,7 @@ def check_name(what: str, name: str, known: Collection[str]) -> None:
 
 
 def abridge(words: Iterable[str], limit: int = 8) -> str:
-    words = list(words)
+    words = list(map(one_line, words))
     return ", ".join(words[:limit]) + (f" and {len(words) - limit} more" if len(words) > limit else "")
 
 

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ import yaml
 from detector.errors import BadFile
 
 PathLike = str | os.PathLike[str]
+Paths = PathLike | Iterable[PathLike]  # one, or several
 
 MAX_YAML_BYTES = 1 << 20
 MAX_YAML_ALIASES = 8  # nested aliases multiply, so a few lines could stand for gigabytes
@@ -20,6 +22,10 @@ MAX_YAML_ALIASES = 8  # nested aliases multiply, so a few lines could stand for 
 
 def one_or_many(given: PathLike | Iterable[Any]) -> list[Any]:
     return [given] if isinstance(given, str | os.PathLike) else list(given)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "detector"
 
 
 def read_bytes(path: PathLike) -> bytes:
@@ -59,6 +65,7 @@ def read_yaml(path: PathLike, *, as_text: bool = False) -> dict[str, Any]:
     try:
         if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(data)) > MAX_YAML_ALIASES:
             raise BadFile(path, f"holds more than the limit of {MAX_YAML_ALIASES} YAML aliases")
+        _refuse_repeated_keys(path, yaml.compose(data, yaml.BaseLoader), set())
         content = yaml.load(data, yaml.BaseLoader if as_text else yaml.SafeLoader) or {}
         content = json.loads(json.dumps(content, default=str))  # plain data: no cycles, no shared nodes
     except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
@@ -68,17 +75,52 @@ def read_yaml(path: PathLike, *, as_text: bool = False) -> dict[str, Any]:
     return content
 
 
+def _refuse_repeated_keys(path: PathLike, node: yaml.Node | None, visited: set[int]) -> None:
+    """PyYAML would keep the last of them without a word."""
+    if not isinstance(node, yaml.CollectionNode) or id(node) in visited:
+        return
+    visited.add(id(node))
+    children = node.value
+    if isinstance(node, yaml.MappingNode):
+        children, seen = [value for _, value in node.value], set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"):
+            if key.value in seen:
+                raise BadFile(path, f"the key '{key.value}' is given twice", key.start_mark.line + 1)
+            seen.add(key.value)
+    for child in children:
+        _refuse_repeated_keys(path, child, visited)
+
+
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` once the block has succeeded."""
-    path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{os.getpid()}.partial.{path.name}")
+    scratch = _scratch_beside(Path(path))
     try:
         yield scratch
         os.replace(scratch, path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty scratch folder that takes the place of `path` once the block has succeeded."""
+    scratch = _scratch_beside(path)
+    try:
+        scratch.mkdir()
+        yield scratch
+        if path.is_dir():
+            shutil.rmtree(path)
+        os.replace(scratch, path)
+    except OSError as error:
+        raise BadFile(path, f"cannot be written: {error.strerror}") from error
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _scratch_beside(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path.with_name(f".{os.getpid()}.partial.{path.name}")
 
 
 def write_bytes(path: PathLike, data: bytes) -> None:

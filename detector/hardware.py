@@ -1,9 +1,8 @@
 """What the machine offers: a device, a precision, cores and memory."""
 
-import ctypes
 import os
-import platform
 import shutil
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
@@ -13,7 +12,6 @@ from detector.errors import UserError, check_name
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 _SHARED_MEMORY, _CONTAINER_LIMIT = Path("/dev/shm"), Path("/sys/fs/cgroup/memory.max")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_device(name: str = "auto") -> torch.device:
@@ -29,8 +27,12 @@ def choose_device(name: str = "auto") -> torch.device:
         raise UserError(f"The device '{name}' is not available: PyTorch sees {torch.cuda.device_count()} GPUs.")
     if name != "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
         raise UserError("Under torchrun each process takes its own GPU. Choose them with CUDA_VISIBLE_DEVICES.")
-    torch.cuda.set_device(int(number))  # streams, graphs and NCCL all go to the current device
     return torch.device("cuda", int(number))
+
+
+def using(device: torch.device) -> AbstractContextManager[object]:
+    """Streams, graphs and NCCL all go to the current GPU. The caller's own choice of it comes back afterwards."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def choose_precision(name: str, device: torch.device) -> torch.dtype:
@@ -63,11 +65,3 @@ def machine_memory() -> int:
 
 def free_shared_memory() -> int:
     return shutil.disk_usage(_SHARED_MEMORY).free if _SHARED_MEMORY.is_dir() else machine_memory()
-
-
-def keep_freed_memory() -> None:
-    """Ask glibc to reuse large blocks. Otherwise each step maps its activations afresh, a page fault at a time."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 256 << 20)
-        libc.mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)

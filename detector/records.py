@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 
+from detector.text import one_line
+
 Table = TypeVar("Table", bound=tuple[np.ndarray, ...])
 
 ANY_CLASS = -1  # the class of a DontCare region
@@ -29,10 +31,10 @@ class Problem(NamedTuple):
 
     @property
     def place(self) -> str:
-        return f"{self.file}:{self.line}" if self.line else self.file
+        return one_line(f"{self.file}:{self.line}" if self.line else self.file)
 
     def __str__(self) -> str:
-        return f"{self.place}: {self.kind}" + (f": {self.detail}" if self.detail else "")
+        return f"{self.place}: {self.kind}" + (f": {one_line(self.detail)}" if self.detail else "")
 
 
 class Images(NamedTuple):

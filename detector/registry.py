@@ -2,7 +2,9 @@
 
 import hashlib
 import inspect
+import site
 import sys
+import sysconfig
 from collections.abc import Callable, Iterable, Mapping
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
@@ -19,6 +21,7 @@ _MODEL_KINDS = ("down", "block", "attention", "backbone", "neck", "head")
 _TRAINING_KINDS = ("iou", "assigner", "loss_term", "augmentation", "optimizer", "reader")
 PIECES: dict[str, dict[str, Callable[..., Any]]] = {kind: {} for kind in (*_MODEL_KINDS, *_TRAINING_KINDS)}
 LOADED_PLUGINS: list[Path] = []
+PLUGIN_CODE: set[str] = set()  # a hash of each plugin file, and of each file of the user's own that it imported
 
 _ACCEPTED_VALUES: dict[str, tuple[type, ...]] = {"int": (int,), "float": (int, float), "bool": (bool,), "str": (str,)}
 
@@ -81,8 +84,20 @@ def load_plugins(files: Iterable[PathLike]) -> None:
         name = f"detector_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
         module = sys.modules[name] = ModuleType(name)
         module.__file__ = str(path)
+        imported_before = set(sys.modules)
         try:
             SourceFileLoader(name, str(path)).exec_module(module)
         except (SyntaxError, ImportError) as error:
             raise BadFile(file, f"{type(error).__name__}: {error}") from error
         LOADED_PLUGINS.append(path)
+        for source in {path, *_own_files(set(sys.modules) - imported_before)}:
+            PLUGIN_CODE.add(hashlib.sha256(source.read_bytes()).hexdigest())
+
+
+def _own_files(modules: Iterable[str]) -> list[Path]:
+    """The modules' source files, without those of Python, of installed packages and of this one."""
+    installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
+    installed.append(str(Path(__file__).parent))
+    files = [getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in modules]
+    paths = [Path(file) for file in files if file and Path(file).is_file()]
+    return [path for path in paths if not any(path.is_relative_to(folder) for folder in installed)]

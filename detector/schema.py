@@ -9,6 +9,7 @@ from detector.errors import UserError
 STRIDES = {"p2": 4, "p3": 8, "p4": 16, "p5": 32}
 SIZE_STEP = 32  # input sides are multiples of the coarsest stride
 MAX_IMGSZ = 8192
+VALIDATION_FIGURES = ("map", "map50", "precision", "recall")  # logged beside the loss terms
 
 
 class Range(NamedTuple):
@@ -17,7 +18,7 @@ class Range(NamedTuple):
 
 
 Piece = Any  # a registry.Spec, checked against the piece's own signature when it is built
-Span = str  # a stretch of training: "3" is three epochs, and "5%" that share of the run
+Span = str  # a stretch of training: "3" is three epochs, "5%" that share of the run, and "5% or 3" the longer
 Share = Annotated[float, Range(0, 1)]
 Amount = Annotated[float, Range(0)]
 Count = Annotated[int, Range(1)]
@@ -37,6 +38,7 @@ class ModelConfig:
     backbone: Piece
     neck: Piece
     head: Piece
+    added_classes: list[int]
 
 
 @dataclass
@@ -51,6 +53,12 @@ class LossConfig:
 
 
 @dataclass
+class ClosingConfig:
+    colour: Share
+    scale: Share
+
+
+@dataclass
 class AugmentConfig:
     mosaic: Share
     scale: Annotated[float, Range(0, 0.99)]
@@ -62,6 +70,8 @@ class AugmentConfig:
     flip_horizontal: Share
     flip_vertical: Share
     min_box_side: Amount
+    widen_thin: bool
+    closing: ClosingConfig
     extra: list[Piece]
 
 
@@ -71,6 +81,7 @@ class ScheduleConfig:
     hold: Span
     final_lr: Share
     mosaic_off: Span
+    flips_off: Span
     sizes: list[float]
     validate_every: Annotated[int | None, Range(1)]
     patience: Annotated[int | None, Range(1)]
@@ -86,6 +97,7 @@ class DataConfig:
     train: str | None
     val: str | None
     holdout: Annotated[float, Range(0.01, 0.9)]
+    split_rules: Annotated[int, Range(1, 2)]
     skip_broken: bool
     store_gb: Annotated[float | None, Range(0)]
 
@@ -108,7 +120,16 @@ class TrainConfig:
     norm_momentum: Share
     ema_decay: Share
     ema_ramp: Annotated[float, Range(0.001)]
+    ema_span: Share
     freeze: list[str]
+
+
+@dataclass
+class FinetuneConfig:
+    rate: Annotated[float | None, Range(0, 1)]
+    keep_statistics: bool | None
+    memory: Annotated[float | None, Range(0)]
+    classes: dict[str, str | None]
 
 
 @dataclass
@@ -121,15 +142,19 @@ class Config:
     scoring: ScoringConfig
     data: DataConfig
     train: TrainConfig
+    finetune: FinetuneConfig
 
 
-def parse_span(span: Span) -> tuple[float, bool]:
-    """The amount, and whether it is a share of the run rather than a number of epochs."""
-    is_share = span.endswith("%")
-    amount = float(span.removesuffix("%"))
-    if not 0 <= amount <= (100 if is_share else inf):
-        raise ValueError(span)
-    return (amount / 100 if is_share else amount), is_share
+def parse_span(span: Span) -> list[tuple[float, bool]]:
+    """Each amount, and whether it is a share of the run rather than a number of epochs."""
+    parts = []
+    for part in span.split(" or "):
+        is_share = part.strip().endswith("%")
+        amount = float(part.strip().removesuffix("%"))
+        if not 0 <= amount <= (100 if is_share else inf):
+            raise ValueError(span)
+        parts.append((amount / 100 if is_share else amount, is_share))
+    return parts
 
 
 def check_imgsz(*sides: int) -> None:

@@ -1,5 +1,6 @@
 """Small builders that several test files use."""
 
+import csv
 import json
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 from xml.sax.saxutils import escape
 
 import numpy as np
+import torch
 from PIL import Image
 
 from detector.data.index import Record, build_split, numbered
@@ -121,3 +123,26 @@ def crowded_case(seed, make_box, classes=3, unit=8):
             ).tolist()
         rows.append((image, int(rng.integers(classes)), float(rng.integers(1, 12) / 12), box))
     return images, rows
+
+
+def tensors(run):
+    content = torch.load(run / "last.pt", weights_only=True)
+    step = content["training"]["step"]
+    return content["weights"], step["model"], step["optimizer"]["state"], torch.load(run / "best.pt")["weights"]
+
+
+def assert_same_runs(a, b):
+    torch.testing.assert_close(tensors(a), tensors(b), rtol=0, atol=0)
+    tables = [
+        [row | {"seconds": 0} for row in csv.DictReader((run / "metrics.csv").read_text().splitlines())]
+        for run in (a, b)
+    ]
+    assert tables[0] == tables[1]
+
+
+def stop_after(epoch):
+    def watch(row):
+        if row["epoch"] == epoch:
+            raise KeyboardInterrupt
+
+    return watch

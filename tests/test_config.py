@@ -64,3 +64,23 @@ def test_mistakes_are_explained(override, message):
 def test_a_file_that_extends_itself_is_refused(tmp_path):
     with pytest.raises(UserError, match="extends itself"):
         load_config([put(tmp_path / "loop.yaml", "extends: loop")])
+
+
+def test_the_later_of_two_files_wins(tmp_path):
+    assert load_config(["yolov8s", "yolov8n"]) == load_config(["yolov8n"])
+    assert load_config(["stock", "default"]) == load_config()
+    assert load_config(["yolov8s", "yolov8m", "yolov8s"]) == load_config(["yolov8s"])
+    assert load_config(["enhanced", "lsod", "stock"]).schedule.validate_every == 1
+
+
+def test_defaults_lie_under_the_users_files_and_flags():
+    defaults = {"train": {"batch": 8, "imgsz": 96}, "schedule": {"warmup": "1"}}
+    config = load_config(["default"], ["train.imgsz=64"], defaults)
+    assert (config.train.batch, config.train.imgsz, config.schedule.warmup) == (8, 64, "1")
+    assert load_config(["stock"], [], defaults).schedule.warmup == "3"
+
+
+@pytest.mark.parametrize("text", ["train: {epochs: 1}\ntrain: {batch: 2}", "train:\n  {epochs: 1, 'epochs': 2}"])
+def test_a_key_given_twice_is_refused(tmp_path, text):
+    with pytest.raises(UserError, match=r"mine\.yaml:2: the key '\w+' is given twice"):
+        load_config([put(tmp_path / "mine.yaml", text)])

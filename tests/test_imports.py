@@ -6,7 +6,8 @@ import pytest
 
 from tests.helpers import ROOT, put, write_layout
 
-LAYERS = {"blocks": 1, "model": 2, "loss": 2, "data": 2, "metrics": 2, "deploy": 3, "report": 3, "engine": 4, "cli": 5}
+LAYERS = {"blocks": 1, "model": 2, "loss": 2, "data": 2, "metrics": 2}
+LAYERS |= {"deploy": 3, "finetune": 3, "report": 3, "engine": 4, "cli": 5}
 
 
 def test_imports_run_one_way():

@@ -5,5 +5,6 @@ model:
   backbone: {type: csp}       # p2 to p5 each take the slots {down, block, attention}
   neck: {type: pan}           # top_down.LEVEL takes {block, attention}; bottom_up.LEVEL takes all three
   head: {type: decoupled}
+  added_classes: []           # how many classes each side branch finds; --keep-classes fills this in
 loss:
   iou: ciou

@@ -1,8 +1,7 @@
 title: The baseline and both papers' full models
 recipe: recipes/default
 variants:
-  YOLOv8n:
-    config: yolov8n
+  YOLOv8n: {}
   Enhanced YOLOv8n:
     config: enhanced-yolov8n
   LSOD-YOLOv8:

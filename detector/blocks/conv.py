@@ -2,6 +2,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from detector.blocks.exact import is_exactly, runs_as
 from detector.registry import register
 
 
@@ -23,10 +24,19 @@ class Conv(nn.Module):
     def convolve(self, x: Tensor) -> Tensor:
         return self.conv(x)
 
+    def is_unchanged(self) -> bool:
+        """Whether it computes what this file says. A subclass or a plugin may have made it something else."""
+        return runs_as(self, Conv, ("forward", "convolve")) and is_exactly(self.conv, nn.Conv2d)
+
     def fuse(self) -> None:
         """Fold the batch norm into the convolution, for inference."""
-        if isinstance(self.norm, nn.BatchNorm2d):
-            self.conv, self.norm = fuse_conv_bn_eval(self.conv, self.norm), nn.Identity()
+        if self.is_unchanged():
+            self._fold_norm()
+
+    def _fold_norm(self) -> None:
+        norm = self.norm
+        if isinstance(norm, nn.BatchNorm2d) and is_exactly(norm, nn.BatchNorm2d) and norm.track_running_stats:
+            self.conv, self.norm = fuse_conv_bn_eval(self.conv, norm), nn.Identity()
 
 
 @register("down", "conv")

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 
 from detector.blocks.c2f import C2f
 from detector.blocks.conv import Conv
+from detector.blocks.exact import runs_as
 from detector.registry import register
 
 
@@ -43,6 +44,11 @@ class DeformableConv(Conv):
         offsets, masks = self.offsets_and_masks(x).split([2 * self.taps, self.taps], 1)
         y = deform_conv2d(x, offsets, masks.sigmoid(), self.conv.weight, self.conv.bias)
         return y.contiguous(memory_format=torch.channels_last)
+
+    def fuse(self) -> None:
+        """The result is linear in the kernel, so batch norm folds into it as into a plain one."""
+        if runs_as(self, DeformableConv, ("forward", "convolve")):
+            self._fold_norm()
 
 
 @register("block", "c2f_dcn")

@@ -20,15 +20,16 @@ _REPEATED: dict[str, Any] = {"action": "append", "default": []}
 # Flags that mean the same in several commands.
 _FLAGS: dict[str, dict[str, Any]] = {
     "--config": {**_REPEATED, "metavar": "NAME|FILE", "help": "model or recipe; repeat to combine"},
-    "--data": {"type": Path, "metavar": "PATH", "help": "the dataset's folder, YAML or JSON"},
+    "--data": {**_REPEATED, "type": Path, "metavar": "PATH", "help": "a folder, YAML or JSON; repeat to merge"},
     "--weights": {**_FILE, "help": "a checkpoint or an exported model"},
     "--plugin": {**_REPEATED, **_FILE, "help": "your own registered pieces"},
     "--json": {**_FILE, "help": "write the result here"},
+    "--overwrite": {"action": "store_true", "default": None, "help": "replace earlier results; never an input"},
     "--out": {"type": Path, "metavar": "DIR"},
     "--imgsz": {**_NUMBER, "help": "the input's longer side, a multiple of 32"},
     "--device": {"metavar": "D", "help": "cpu, cuda or cuda:N (default: a GPU if there is one)"},
     "--tile": {**_NUMBER, "help": "also look at overlapping tiles of N pixels"},
-    "--max-det": {**_NUMBER, "help": "detections kept per image (default: 300)"},
+    "--max-det": {**_NUMBER, "help": "detections kept per image (default: all)"},
     "--conf": {"type": float, "default": 0.25, "metavar": "X", "help": "lowest score kept (default: 0.25)"},
     "--epochs": _NUMBER,
     "--batch": {**_NUMBER, "help": "images in a step, over all processes"},
@@ -48,12 +49,13 @@ def _add(parser: Any, *flags: str, **options: Any) -> None:
 
 def _train(add: Add, parser: argparse.ArgumentParser) -> None:
     add("--config", "--data")
-    add("--out", metavar="RUN", help="a new folder for the run")
+    add("--out", metavar="RUN", help="a new folder for the run (default: the next of runs/train1, runs/train2 ...)")
     length = parser.add_mutually_exclusive_group()
     _add(length, "--epochs")
     _add(length, "--minutes", type=float, metavar="X", help="fit the whole command into this time")
     add("--batch", "--imgsz", "--seed", "--device", "--workers")
-    add("--weights", help="start from this checkpoint, ours or Ultralytics YOLOv8's")
+    add("--weights", type=str, metavar="FILE|URL", help="start from this checkpoint, ours or Ultralytics YOLOv8's")
+    add("--keep-classes", action="store_true", default=None, help="go on finding the classes of --weights too")
     add("--resume", type=Path, metavar="RUN", help="go on with an interrupted run")
 
 
@@ -64,7 +66,7 @@ def _evaluate(add: Add, parser: argparse.ArgumentParser) -> None:
     add("--data", required=True)
     add("--split", help="(default: the one that training validated on)")
     add("--protocol", choices=("coco", "voc07", "voc12", "kitti"), default="coco")
-    add("--max-det", help="detections kept per image, and scored by COCO per image and class (default: 300 and 100)")
+    add("--max-det", help="detections kept per image, and scored by COCO per image and class (default: by the data)")
     add("--imgsz", "--tile", "--device", "--json")
     add("--out", help="write a report here")
     add("--save", **_REPEATED, choices=("coco", "voc", "kitti"), help="put the detections in --out")
@@ -141,6 +143,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         command = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
         define(partial(_add, command), command)
         _add(command, "--plugin")
+        if name != "train":  # a run's folder is never replaced
+            _add(command, "--overwrite")
     arguments, rest = parser.parse_known_args(argv)
     takes_overrides = arguments.command in _TAKE_OVERRIDES
     if unknown := [word for word in rest if word.startswith("-") or "=" not in word or not takes_overrides]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from detector.files import replacing
+from detector.files import cache_folder, replacing
 from detector.records import Boxes, Images, Problem, Split
 
 MIN_IMAGES = 500  # a smaller split is indexed in a blink
@@ -18,8 +18,7 @@ MIN_IMAGES = 500  # a smaller split is indexed in a blink
 
 def cached(identity: str, sources: Sequence[str], build: Callable[[], Split], settings: object = None) -> Split:
     """`build()`, or its earlier result if `settings`, the `sources` and the split's images are as they were."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "detector"
-    path = folder / f"{hashlib.sha256(os.fsencode(identity)).hexdigest()[:32]}.npz"
+    path = cache_folder() / f"{hashlib.sha256(os.fsencode(identity)).hexdigest()[:32]}.npz"
     readers = sorted(map(str, Path(__file__).parent.rglob("*.py")))
     stamp = _stamp([*sources, *readers]) + hashlib.sha256(ascii(settings).encode()).hexdigest()
     with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(path) as saved:

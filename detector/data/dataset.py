@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -15,7 +15,7 @@ from detector.data import formats
 from detector.data.folders import NotFound
 from detector.data.index import Layout, numbered, sorted_names
 from detector.errors import BadFile, UserError, abridge, suggest
-from detector.files import PathLike, bulk_allocation, read_lines, read_yaml
+from detector.files import PathLike, Paths, bulk_allocation, one_or_many, read_lines, read_yaml
 from detector.records import ANY_CLASS, Kind, Problem, Split, first_of_each, stack
 from detector.registry import PIECES
 
@@ -27,13 +27,22 @@ _KEYS = ("sources", "rename", "drop", "ignore", "lists")
 class Dataset:
     """A dataset's splits, each read when it is first asked for."""
 
-    def __init__(self, path: PathLike, parents: tuple[Path, ...] = ()) -> None:
-        self.path = Path(os.path.abspath(Path(path).expanduser()))
-        if not self.path.exists():
-            raise BadFile(path, "no such file or folder")
-        if self.path in parents:
-            raise BadFile(path, "lists itself as a source")
-        self.layout = _read_dataset_file(self.path, (*parents, self.path)) or _recognise(self.path)
+    def __init__(self, data: Paths, parents: tuple[Path, ...] = ()) -> None:
+        """Several paths are merged, as the `sources` of a dataset file are."""
+        self.paths = list(dict.fromkeys(_existing(path, parents) for path in one_or_many(data)))
+        self.path = self.paths[0]  # names the dataset in messages
+        self.sources: list[Dataset] = []
+        self.merges_splits = False  # whether its splits are its sources' own, put together
+        if len(self.paths) > 1:
+            self.sources, self.merges_splits = [Dataset(path) for path in self.paths], True
+            self.layout = Layout("merged", _merged_splits(self.sources))
+        elif described := _read_dataset_file(self.path):
+            file, content = described
+            places = [file.parent / Path(source.replace("\\", "/")).expanduser() for source in content["sources"]]
+            self.sources = [Dataset(place, (*parents, self.path)) for place in places]
+            self.layout, self.merges_splits = _described_layout(file, content, self.sources), "lists" not in content
+        else:
+            self.layout = _recognise(self.path)
         self.names = list(self.layout.splits)
         self._loaded: dict[str, Split] = {}
         usual = [name for name in ("train", "trainval") if name in self.names]
@@ -56,6 +65,19 @@ class Dataset:
             with suppress(UserError):
                 splits.append(self.split(name))
         return shared_classes(splits)
+
+    def files(self) -> Iterator[PathLike]:
+        """Its own folders and files, and the images and labels read so far, wherever those lie."""
+        yield from self.paths
+        for split in self._loaded.values():
+            yield from {*split.images.file.tolist(), *split.images.label_file.tolist()}
+        for source in self.sources:
+            yield from source.files()
+
+    def unvalidated_sources(self) -> Iterator["Dataset"]:
+        """The merged datasets that bring training images and no validation split."""
+        for source in self.sources if self.merges_splits else ():
+            yield from source.unvalidated_sources() if source.val_name else [source]
 
     def everything(self) -> Split:
         """Each image once, from every split that is there and has labels."""
@@ -104,6 +126,15 @@ def refuse_writing_into(out: PathLike, splits: Sequence[Split]) -> None:
             raise BadFile(out, f"lies in the dataset's folder {folder}. Choose a place outside it.")
 
 
+def _existing(given: PathLike, parents: tuple[Path, ...]) -> Path:
+    path = Path(os.path.abspath(Path(given).expanduser()))
+    if not path.exists():
+        raise BadFile(given, "no such file or folder")
+    if path in parents:
+        raise BadFile(given, "lists itself as a source")
+    return path
+
+
 def _recognise(path: Path) -> Layout:
     if (path / "data.yaml").is_file() and (path / "labels").is_dir():  # converted to YOLO, perhaps beside the original
         path = path / "data.yaml"
@@ -113,7 +144,7 @@ def _recognise(path: Path) -> Layout:
     raise BadFile(path, f"no dataset was recognised here. {_EXPECTED} A plugin's reader needs --plugin FILE.")
 
 
-def _read_dataset_file(path: Path, parents: tuple[Path, ...]) -> Layout | None:
+def _read_dataset_file(path: Path) -> tuple[Path, dict[str, Any]] | None:
     file = path / DATASET_FILE if path.is_dir() else path
     if file.suffix.lower() not in formats.yolo.YAML_SUFFIXES or not file.is_file():
         return None
@@ -127,9 +158,10 @@ def _read_dataset_file(path: Path, parents: tuple[Path, ...]) -> Layout | None:
         items = value.values() if isinstance(value, dict) else value
         if not isinstance(value, expected) or not value or not all(isinstance(item, str) for item in items):
             raise BadFile(file, f"`{key}` must be {'a mapping' if expected is dict else 'a list'} of names")
-    sources = [
-        Dataset(file.parent / Path(source.replace("\\", "/")).expanduser(), parents) for source in content["sources"]
-    ]
+    return file, content
+
+
+def _described_layout(file: Path, content: Mapping[str, Any], sources: list[Dataset]) -> Layout:
     splits = _merged_splits(sources) if "lists" not in content else {}
     for name, listing in content.get("lists", {}).items():
         splits[name] = partial(_listed, sources, file.parent / listing)

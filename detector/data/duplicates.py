@@ -76,8 +76,17 @@ def _similarity(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return (products @ signs.astype(np.float32)).max((0, 2))
 
 
-def group_copies(files: Sequence[str], signatures: np.ndarray) -> np.ndarray:
-    """(N,): for each image, the first of the images that are copies of the same picture."""
+def roboflow_source(file: str) -> str | None:
+    """The name of the picture that Roboflow made this one from."""
+    match = _ROBOFLOW_COPY.fullmatch(os.path.basename(file))
+    return match[1] if match else None
+
+
+def group_copies(files: Sequence[str], signatures: np.ndarray, keys: np.ndarray | None = None) -> np.ndarray:
+    """(N,): for each image, the first of the images that are copies of the same picture.
+
+    Equal content `keys` also join blank images, which have no signature.
+    """
     group = list(range(len(files)))
 
     def first(index: int) -> int:
@@ -86,10 +95,10 @@ def group_copies(files: Sequence[str], signatures: np.ndarray) -> np.ndarray:
             index = group[index]
         return index
 
-    sources: dict[str, int] = {}
-    named = ((index, _ROBOFLOW_COPY.fullmatch(os.path.basename(file))) for index, file in enumerate(files))
-    by_name = [(sources.setdefault(match[1], index), index) for index, match in named if match]
-    for pair in (*by_name, *similar_pairs(signatures).tolist()):
+    firsts: dict[object, int] = {}
+    marks = [*enumerate(map(roboflow_source, files)), *enumerate([] if keys is None else keys.tolist())]
+    marked = [(firsts.setdefault(mark, index), index) for index, mark in marks if mark is not None]
+    for pair in (*marked, *similar_pairs(signatures).tolist()):
         low, high = sorted(map(first, pair))
         group[high] = low
     return np.array([first(index) for index in range(len(files))], np.int64)

@@ -2,7 +2,6 @@
 
 import io
 import os
-import warnings
 from typing import NamedTuple
 
 import cv2
@@ -21,8 +20,6 @@ _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _END_MARKERS = {"JPEG": _JPEG_END, "PNG": b"IEND\xaeB`\x82"}
 # For each EXIF orientation: whether to transpose, then whether to flip x and y, to stand the picture upright.
 UPRIGHT = {2: (0, 1, 0), 3: (0, 1, 1), 4: (0, 0, 1), 5: (1, 0, 0), 6: (1, 1, 0), 7: (1, 1, 1), 8: (1, 0, 1)}
-
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit here
 
 
 class Header(NamedTuple):

@@ -31,6 +31,7 @@ class Request(NamedTuple):
     step: int  # within the epoch
     size: int
     mosaic: bool
+    flips: bool = True
 
 
 Answer = Callable[[Request], Any]
@@ -68,11 +69,11 @@ class Batches:
             position = request.step * self.batch + slot
             rng = np.random.default_rng([self.seed, request.epoch, _SAMPLE, position])
             image = self._order[1][position % len(self.store)]
-            yield self.planner.plan(image, request.size, request.mosaic, rng), rng
+            yield self.planner.plan(image, request.size, request.mosaic, rng, request.flips), rng
 
     def _sample(self, plan: Plan, rng: np.random.Generator, request: Request, out: np.ndarray) -> Labels:
         def another() -> Sample:
-            other = self.planner.plan(int(rng.integers(len(self.store))), request.size, True, rng)
+            other = self.planner.plan(int(rng.integers(len(self.store))), request.size, True, rng, request.flips)
             return paint(other, self.store, np.empty_like(out))
 
         sample = paint(plan, self.store, out)

@@ -4,6 +4,7 @@ Coordinates are continuous: pixel i covers i to i + 1.
 """
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -32,16 +33,37 @@ def transform_boxes(boxes: np.ndarray, matrices: np.ndarray) -> np.ndarray:
     return np.concatenate([corners.min(2), corners.max(2)], 1)
 
 
+def closing_augmentation(config: AugmentConfig) -> AugmentConfig:
+    """A run ends on pictures more like the real ones. A faded red may be another class than a full one."""
+    left = config.closing
+    return replace(
+        config,
+        scale=config.scale * left.scale,
+        hue=config.hue * left.colour,
+        saturation=config.saturation * left.colour,
+        value=config.value * left.colour,
+    )
+
+
+def widen(boxes: np.ndarray, least: float, size: int) -> np.ndarray:
+    """Grow each side that is shorter than `least` about its centre, staying within 0 to `size`."""
+    low, high = boxes[:, :2], boxes[:, 2:]
+    thin = high - low < least
+    start = ((low + high - least) / 2).clip(0, size - least)
+    return np.concatenate([np.where(thin, start, low), np.where(thin, start + least, high)], 1)
+
+
 class Planner:
     def __init__(self, split: Split, stored_sizes: np.ndarray, config: AugmentConfig) -> None:
-        self.config, self.sizes, self.starts = config, stored_sizes, split.box_starts()
+        self.config, self.closing = config, closing_augmentation(config)
+        self.sizes, self.starts = stored_sizes, split.box_starts()
         boxes = split.boxes
         self.boxes = boxes.xyxy * np.tile(stored_sizes / split.images.size, 2)[boxes.image]
         self.classes, self.ignore = boxes.classes, boxes.kind != Kind.OBJECT
 
-    def plan(self, index: int, size: int, mosaic: bool, rng: np.random.Generator) -> Plan:
-        """Plan a `size` × `size` sample around image `index`."""
-        config = self.config
+    def plan(self, index: int, size: int, mosaic: bool, rng: np.random.Generator, flips: bool = True) -> Plan:
+        """Plan a `size` × `size` sample around image `index`. `mosaic` is false in the run's closing span."""
+        config = self.config if mosaic else self.closing
         if mosaic and rng.random() < config.mosaic:
             images = np.array([index, *rng.integers(len(self.sizes), size=3)])[rng.permutation(4)]
             centre, anchors = rng.uniform(-0.5, 0.5, 2), _CENTRE_CORNERS
@@ -50,20 +72,22 @@ class Planner:
         # Lay the tiles out around the origin, each with a longer side of 1, then move them all together.
         sizes = self.sizes[images]
         unit = 1 / sizes.max(1, keepdims=True)
-        linear, shift = self._view(size, rng)
+        linear, shift = self._view(config, size, flips, rng)
         offsets = (centre - anchors * sizes * unit) @ linear.T + shift
         matrices = np.concatenate([linear * unit[:, :, None], offsets[:, :, None]], 2)
         gains = rng.uniform(-1, 1, 3) * (config.hue, config.saturation, config.value) + (0, 1, 1)
         return Plan(images, matrices, gains, self._surviving_labels(images, matrices, size))
 
-    def _view(self, size: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def _view(
+        self, config: AugmentConfig, size: int, flips: bool, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Rotation, scale and flips as a (2, 2) matrix, and the (2,) place of the origin in the output."""
-        config = self.config
         turn, zoom, x, y, flip_x, flip_y = rng.random(6).tolist()
         angle = math.radians((2 * turn - 1) * config.degrees)
         scale = size * (1 + (2 * zoom - 1) * config.scale)
         cos, sin = scale * math.cos(angle), scale * math.sin(angle)
-        sign_x, sign_y = -1 if flip_x < config.flip_horizontal else 1, -1 if flip_y < config.flip_vertical else 1
+        sign_x = -1 if flips and flip_x < config.flip_horizontal else 1
+        sign_y = -1 if flips and flip_y < config.flip_vertical else 1
         linear = np.array([[sign_x * cos, -sign_x * sin], [sign_y * sin, sign_y * cos]])
         return linear, size * (0.5 + (2 * np.array([x, y]) - 1) * config.translate)
 
@@ -72,7 +96,11 @@ class Planner:
         rows = np.concatenate(spans)
         whole = transform_boxes(self.boxes[rows], np.repeat(matrices, [len(span) for span in spans], 0))
         visible, ignore = whole.clip(0, size), self.ignore[rows]
-        shorter_side = (visible[:, 2:] - visible[:, :2]).min(1)
-        findable = (shorter_side >= self.config.min_box_side) & (areas(visible) > MIN_VISIBLE_SHARE * areas(whole))
-        keep = (shorter_side > 0) & (findable | ignore)
-        return Labels(visible[keep].astype(np.float32), self.classes[rows[keep]], ignore[keep])
+        sides, least = visible[:, 2:] - visible[:, :2], self.config.min_box_side
+        thick = sides >= least
+        if self.config.widen_thin:
+            thick |= sides >= (whole[:, 2:] - whole[:, :2]) / 2  # a wire is thin by itself, not cut by the edge
+        findable = thick.all(1) & (areas(visible) > MIN_VISIBLE_SHARE * areas(whole))
+        keep = (sides > 0).all(1) & (findable | ignore)
+        boxes = np.where(ignore[:, None], visible, widen(visible, least, size))
+        return Labels(boxes[keep].astype(np.float32), self.classes[rows[keep]], ignore[keep])

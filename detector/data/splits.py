@@ -1,23 +1,35 @@
-"""Which images train and which validate, and seeded splits for datasets that have none."""
+"""Which images train and which validate. No validation image is one that the weights have been trained on."""
 
 import hashlib
 import os
-import zlib
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
 
+from detector.config import load_config
 from detector.data.clean import clean, refuse_errors
-from detector.data.dataset import Dataset, shared_classes
+from detector.data.dataset import Dataset, join, shared_classes
+from detector.data.dealing import deal_groups, hold_out
 from detector.data.duplicates import group_copies, signatures
 from detector.data.folders import NotFound
+from detector.data.identity import Keys, image_keys
 from detector.errors import BadFile, UserError, abridge
-from detector.records import Kind, Problem, Split, rows
+from detector.records import Kind, Problem, Split, rows, stack
 from detector.schema import DataConfig
 
 HOLDOUT = "holdout"
-_KEY_BYTES = 1 << 14
+_ADD_IMAGES = "A score on them would mean nothing: add other images, or name another split with data.val=."
+
+
+class Past(NamedTuple):
+    """A checkpoint's record of its images, as content keys."""
+
+    trained_on: Collection[int] = ()
+    held_out: Collection[int] = ()
+
+
+NO_PAST = Past()
 
 
 class TrainingData(NamedTuple):
@@ -25,13 +37,23 @@ class TrainingData(NamedTuple):
     val: Split  # as written
     train_name: str
     val_name: str
-    train_keys: list[str]  # see image_keys
-    val_keys: list[str]
+    train_keys: Keys
+    val_keys: Keys
+    held_out: np.ndarray  # (len(val),) whether the image was set aside from the training split
     problems: list[Problem]
 
     def fingerprint(self) -> str:
         """Changes with any image or label, and not with the dataset's place."""
-        return digest((self.train.names, self.train_keys, self.val_keys), self.train, self.val)
+        stamps = self.train_keys.stamps.tolist(), self.val_keys.stamps.tolist()
+        return digest((self.train.names, *stamps), self.train, self.val)
+
+
+class _Side(NamedTuple):
+    split: Split
+    keys: Keys
+
+    def take(self, keep: np.ndarray) -> "_Side":
+        return _Side(self.split.take(keep), rows(self.keys, keep))
 
 
 def digest(keys: object, *splits: Split) -> str:
@@ -49,41 +71,89 @@ def choose_splits(dataset: Dataset, config: DataConfig) -> tuple[str, str]:
     return train, config.val or (usual if usual and usual != train else HOLDOUT)
 
 
-def training_data(dataset: Dataset, config: DataConfig, seed: int) -> TrainingData:
+def training_data(dataset: Dataset, config: DataConfig, seed: int, past: Past = NO_PAST) -> TrainingData:
     """Load and check both splits, refusing whatever would make training meaningless."""
     train_name, val_name = choose_splits(dataset, config)
-    splits = {train_name: dataset.split(train_name)}
-    if val_name != HOLDOUT:
-        try:
-            splits[val_name] = dataset.split(val_name)
-        except NotFound as error:
-            error.add_note(f"To validate on a seeded part of the training images, add data.val={HOLDOUT}.")
-            raise
-    errors = [error for split in splits.values() for error in split.errors]
+    splits, errors = _usable_splits(dataset, [train_name] if val_name == HOLDOUT else [train_name, val_name], config)
+    problems = [error._replace(kind=f"{error.kind}, left out") for error in errors]
+    train, *given = (_Side(split, image_keys(split.images.file)) for split in splits)
+    if given:
+        _refuse_shared_images(train.split, given[0].split, f"'{train_name}' and '{val_name}'")
+    if given and config.split_rules > 1:
+        train, given[0] = _separate(train, given[0], past, problems)
+
+    held = _choose_holdout(dataset, train, val_name, config, seed, past)
+    parts = [*given, train.take(held)] if held.any() else given
+    if not parts:
+        raise UserError(f"The starting weights were trained on every image, so none can validate. {_ADD_IMAGES}")
+    train, val, val_keys = train.take(~held), join([part.split for part in parts]), stack([part.keys for part in parts])
+
+    cleaned = clean(train.split)
+    for name, written, usable in ((train_name, train.split, cleaned), (val_name, val, val)):
+        _refuse_meaningless(written, usable, f"{dataset.path}, read as {dataset.layout.name}: the split '{name}'")
+    problems += [problem for problem in (*cleaned.problems, *val.problems) if problem.severity == "warning"]
+    held_out = np.arange(len(val)) >= len(val) - held.sum()
+    return TrainingData(cleaned, val, train_name, val_name, train.keys, val_keys, held_out, problems)
+
+
+def _usable_splits(dataset: Dataset, names: list[str], config: DataConfig) -> tuple[list[Split], list[Problem]]:
+    """The training split and any validation split with one list of classes, and the errors of images left out."""
+    splits = [dataset.split(names[0])]
+    try:
+        splits += [dataset.split(name) for name in names[1:]]
+    except NotFound as error:
+        error.add_note(f"To validate on a part of the training images, add data.val={HOLDOUT}.")
+        raise
+    errors = [error for split in splits for error in split.errors]
     if not config.skip_broken:
         refuse_errors(errors, "To train without the images concerned, add data.skip_broken=true.")
-    for name, split in splits.items():
-        splits[name] = split.take(~np.isin(split.images.file, [error.image for error in errors])) if errors else split
-        if not len(splits[name]):
+    if errors:
+        splits = [split.take(~np.isin(split.images.file, [error.image for error in errors])) for split in splits]
+    for name, split in zip(names, splits, strict=True):
+        if not len(split):
             raise BadFile(dataset.path, f"the split '{name}' is empty: it has no usable image")
-    classes = shared_classes(list(splits.values()))
-    train = splits[train_name].with_classes(classes)
+    classes = shared_classes(splits)
+    return [split.with_classes(classes) for split in splits], errors
+
+
+def _separate(train: _Side, val: _Side, past: Past, problems: list[Problem]) -> tuple[_Side, _Side]:
+    """Leave out what would flatter the score, and add a problem for each such image."""
+    seen = val.keys.among(past.trained_on)
+    if seen.all():
+        raise UserError(f"The starting weights were trained on every validation image. {_ADD_IMAGES}")
+    for file in val.split.images.file[seen].tolist():
+        problems.append(Problem("warning", "validation image that the weights were trained on, left out", file))
+    val = val.take(~seen)
+    copies = np.isin(train.keys.content, val.keys.content)
+    if copies.all():
+        raise UserError(f"Every training image is a copy of a validation one. {_ADD_IMAGES}")
+    for file in train.split.images.file[copies].tolist():
+        problems.append(Problem("warning", "training image that is a copy of a validation one, left out", file))
+    return train.take(~copies), val
+
+
+def _choose_holdout(
+    dataset: Dataset, train: _Side, val_name: str, config: DataConfig, seed: int, past: Past
+) -> np.ndarray:
+    """(N,): the training images to validate on, from a dataset or a merged source with no validation split."""
+    files, held = train.split.images.file, np.zeros(len(train.split), bool)
+    if config.split_rules == 1:
+        return _seeded_holdout(files.tolist(), config.holdout, seed) if val_name == HOLDOUT else held
+    pools = []
     if val_name == HOLDOUT:
-        held_out = deal(train.images.file.tolist(), [1 - config.holdout, config.holdout], seed) == 1
-        train, val = train.take(~held_out), train.take(held_out)
-    else:
-        val = splits[val_name].with_classes(classes)
-        _refuse_shared_images(train, val, f"'{train_name}' and '{val_name}'")
-    cleaned = clean(train)
-    for name, split in ((train_name, train), (val_name, val)):
-        subject = f"{dataset.path}, read as {dataset.layout.name}: the split '{name}'"
-        _refuse_meaningless(split, cleaned if split is train else val, subject)
-    skipped = [error._replace(kind=f"{error.kind}, left out") for error in errors]
-    warnings = [problem for problem in (*cleaned.problems, *val.problems) if problem.severity == "warning"]
-    keys = image_keys(train), image_keys(val)
-    for file in val.images.file[np.isin(keys[1], keys[0])].tolist():
-        warnings.append(Problem("warning", "validation image that is a copy of a training one", file))
-    return TrainingData(cleaned, val, train_name, val_name, *keys, skipped + warnings)
+        pools = [np.ones(len(files), bool)]
+    elif val_name == dataset.val_name:
+        sources = (source.split(source.train_name or "") for source in dataset.unvalidated_sources())
+        pools = [np.isin(files, source.images.file) for source in sources]
+    masks = train.keys.among(past.trained_on), train.keys.among(past.held_out)
+    for pool in (pool for pool in pools if pool.sum() > 1 or val_name == HOLDOUT):
+        held[pool] = hold_out(files[pool].tolist(), train.keys.content[pool], config.holdout, *(m[pool] for m in masks))
+    # One source may hold a copy of an image that another sets aside.
+    return np.isin(train.keys.content, train.keys.content[held]) if held.any() else held
+
+
+def _seeded_holdout(files: list[str], share: float, seed: int) -> np.ndarray:
+    return deal_groups(group_copies(files, signatures(files)[0]), [1 - share, share], seed) == 1
 
 
 def _refuse_shared_images(train: Split, val: Split, names: str) -> None:
@@ -95,7 +165,7 @@ def _refuse_shared_images(train: Split, val: Split, names: str) -> None:
     if shared := [file for file in val.images.file.tolist() if identity(file) in trained_on]:
         raise UserError(
             f"The splits {names} share {len(shared):,} images, such as {shared[0]}, so the score would mean nothing. "
-            f"Name other splits with data.train= and data.val=, or add data.val={HOLDOUT} for a seeded one."
+            f"Name other splits with data.train= and data.val=, or add data.val={HOLDOUT} to set some aside."
         )
 
 
@@ -111,55 +181,37 @@ def _refuse_meaningless(written: Split, usable: Split, subject: str) -> None:
         raise UserError(f"{subject} has mostly boxes that are empty or outside their images. See {example}.")
 
 
-def deal(files: Sequence[str], ratios: Sequence[float], seed: int) -> np.ndarray:
-    """(N,): the part that each image goes to, in these ratios, with copies of one picture kept together."""
-    group = group_copies(files, signatures(files)[0])
-    leaders, member_of, sizes = np.unique(group, return_inverse=True, return_counts=True)
-    if len(leaders) < len(ratios):
-        raise UserError(f"{len(files)} images of {len(leaders)} distinct pictures cannot fill {len(ratios)} splits.")
-    shuffled = np.random.default_rng(seed).permutation(len(leaders))
-    order = shuffled[np.argsort(-sizes[shuffled], kind="stable")]  # small groups come last, to even the parts out
-    wanted, filled = np.array(ratios) / sum(ratios) * len(files), np.zeros(len(ratios))
-    part = np.zeros(len(leaders), np.int64)
-    for index in order:
-        part[index] = np.lexsort((-wanted, filled / wanted))[0]
-        filled[part[index]] += sizes[index]
-    return part[member_of]
-
-
-def image_keys(split: Split) -> list[str]:
-    """Keys that pick out the same images after the dataset has moved, and not those of another dataset."""
-
-    def key(file: str) -> str:
-        if not os.path.isfile(file):
-            return ""
-        with open(file, "rb", buffering=0) as stream:
-            size = stream.seek(0, os.SEEK_END)
-            stream.seek(max(size - _KEY_BYTES, 0) // 2)
-            return f"{os.path.basename(file)} {size}-{zlib.crc32(stream.read(_KEY_BYTES)):08x}"
-
-    return list(map(key, split.images.file.tolist()))
-
-
-def short_keys(keys: Sequence[str]) -> list[int]:
-    return [int.from_bytes(hashlib.blake2b(os.fsencode(key), digest_size=6).digest()) for key in keys]
-
-
 def scoring_split(
-    dataset: Dataset, name: str | None, validated_on: str = "", held_out: Sequence[str] = ()
+    dataset: Dataset, name: str | None, validated_on: str = "", held_out: Collection[int] = ()
 ) -> tuple[str, Split]:
     """The split to score and its name. `validated_on` and `held_out` are a checkpoint's record of its training."""
-    if name and (name in dataset.names or name not in ("val", HOLDOUT)):
+    if name and name != validated_on and (name in dataset.names or name not in ("val", HOLDOUT)):
         return name, dataset.split(name)
-    if validated_on == HOLDOUT:
-        pool = dataset.everything()
-        split = pool.take(np.isin(image_keys(pool), held_out))
-        if 0 < len(split) < len(held_out):
-            split.problems.append(Problem("warning", "some held-out images are gone or changed", str(dataset.path)))
-        if len(split):
-            return HOLDOUT, split
-    if name == HOLDOUT:
+    if held_out and len(held := _find_held_out(dataset, held_out)):
+        if validated_on == HOLDOUT:
+            return HOLDOUT, held
+        if validated_on in dataset.names:
+            given = dataset.split(validated_on)
+            return validated_on, join([given, held.take(~np.isin(held.images.file, given.images.file))])
+    if name == HOLDOUT and held_out:
         raise BadFile(dataset.path, "has no images that this checkpoint held out")
+    if name == HOLDOUT:
+        return HOLDOUT, _usual_holdout(dataset)
+    if name and (name in dataset.names or name != "val"):
+        return name, dataset.split(name)
     remembered = validated_on in dataset.names and len(dataset.split(validated_on).boxes.image)
     default = validated_on if remembered else dataset.val_name
     return (default, dataset.split(default)) if default else ("all", dataset.everything())
+
+
+def _find_held_out(dataset: Dataset, held_out: Collection[int]) -> Split:
+    pool = dataset.everything()
+    split = pool.take(image_keys(pool.images.file).among(held_out))
+    if 0 < len(split) < len(held_out):
+        split.problems.append(Problem("warning", "some held-out images are gone or changed", str(dataset.path)))
+    return split
+
+
+def _usual_holdout(dataset: Dataset) -> Split:
+    """The images that a new run would set aside, for exports and results files, which have no record of them."""
+    return training_data(dataset, load_config([], [f"data.val={HOLDOUT}"]).data, 0).val

@@ -1,5 +1,6 @@
 """Writing a model in each format, and checking the file against PyTorch."""
 
+import io
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
@@ -47,7 +48,8 @@ def write_pt2(program: torch.export.ExportedProgram, info: ModelInfo, path: Path
     program.example_inputs, program._guards_code = None, []  # a pickle and Python source, which we refuse to load
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # paths on this machine
-    torch.export.save(program, path, extra_files={KEY: info.to_json()})
+    torch.export.save(program, buffer := io.BytesIO(), extra_files={KEY: info.to_json()})
+    path.write_bytes(buffer.getvalue())
 
 
 def write_onnx(program: torch.export.ExportedProgram, info: ModelInfo, path: Path) -> None:
@@ -73,7 +75,10 @@ def convert(source: Path, info: ModelInfo, path: Path) -> None:
     if path.suffix == SUFFIXES["openvino"]:
         model = openvino().Core().read_model(source)
         model.set_rt_info(info.to_json(), [KEY])
-        openvino().save_model(model, path, compress_to_fp16=False)
+        try:
+            openvino().save_model(model, path, compress_to_fp16=False)
+        except RuntimeError as error:
+            raise UserError(f"OpenVINO could not write {path.name}. Is the disk full?") from error
     else:
         path.write_bytes(source.read_bytes() if path.suffix == SUFFIXES["onnx"] else _tensorrt_engine(source, info))
 
@@ -98,7 +103,7 @@ def _tensorrt_engine(source: Path, info: ModelInfo) -> bytes:
 
 @torch.inference_mode()
 def verify(runtime: Runtime, reference: Exportable, batches: Sequence[Tensor], half: bool) -> float:
-    """Fail unless the runtime agrees with PyTorch. Returns the largest difference of a box, in pixels."""
+    """Fail unless the runtime agrees with the unfused model. Returns the largest difference of a box, in pixels."""
     box_limit, score_limit = (8.0, 0.03) if half else (0.5, 0.002)
     worst = 0.0
     for images in batches:
@@ -120,9 +125,10 @@ def verify(runtime: Runtime, reference: Exportable, batches: Sequence[Tensor], h
 @contextmanager
 def quiet() -> Iterator[None]:
     """The exporter's remarks are about its own internals."""
-    logging.disable(logging.WARNING)
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        logging.disable(logging.NOTSET)
+        logging.disable(before)

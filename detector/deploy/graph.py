@@ -19,7 +19,7 @@ class Exportable(nn.Module):
     def __init__(self, model: Detector, selection: Selection | None = None, half: bool = False) -> None:
         super().__init__()
         self.dtype, self.selection = torch.float16 if half else torch.float32, selection
-        self.model = copy.deepcopy(model).fuse().to(self.dtype)
+        self.model = copy.deepcopy(model).eval().requires_grad_(False).to(self.dtype)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         boxes, scores = decode(self.model(images.to(self.dtype)))  # decoding is always float32

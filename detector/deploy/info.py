@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from detector.errors import BadFile
 from detector.files import PathLike
@@ -21,19 +22,23 @@ class ModelInfo:
     nms: bool = False  # gives rows of (image, x1, y1, x2, y2, score, class), not (B, 4 + K, A)
     multi_label: bool = False  # how its recipe scores
     val_split: str = ""
-    held_out: list[str] = field(default_factory=list)
-    trained_on: list[int] = field(default_factory=list)  # not exported
+    held_out: list[int] = field(default_factory=list)  # a checkpoint's record of its images, which no export has
+    trained_on: list[int] = field(default_factory=list)
     parameters: int | None = None
     gflops: float | None = None  # at imgsz
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self) | {"preprocessing": PREPROCESSING})
+        return json.dumps(_shareable(asdict(self)) | {"preprocessing": PREPROCESSING})
 
     @classmethod
     def from_json(cls, text: str | bytes | None, path: PathLike) -> "ModelInfo":
         try:
             content = json.loads(text or "")
             del content["preprocessing"]
-            return cls(**content)
+            return cls(**_shareable(content))
         except (ValueError, KeyError, TypeError) as error:
             raise BadFile(path, "not written by `detector export`: it carries no class names") from error
+
+
+def _shareable(content: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in content.items() if key not in ("held_out", "trained_on")}

@@ -19,7 +19,7 @@ from detector.deploy.info import KEY, ModelInfo
 from detector.errors import BadFile, UserError, require
 from detector.files import read_bytes
 from detector.graphs import Graphed
-from detector.hardware import autocast, choose_device, choose_precision
+from detector.hardware import autocast, choose_device, choose_precision, using
 from detector.model import Detector, to_input
 from detector.model.packed import for_inference
 from detector.model.sparse import Candidates, candidates
@@ -66,7 +66,8 @@ class TorchRuntime(Runtime):
         self.model = for_inference(model, device, self.precision)
         if graphed and device.type != "cuda":
             raise UserError("cuda_graph needs a GPU.")
-        self._graphed = Graphed(lambda images: decode(self.model(to_input(images)))) if graphed else None
+        with using(device):
+            self._graphed = Graphed(lambda images: decode(self.model(to_input(images)))) if graphed else None
 
     def __call__(self, images: Tensor, confidence: float) -> Candidates:
         images = images.to(self.device)
@@ -168,10 +169,11 @@ class TensorRtRuntime(Runtime):
         end = 4 + int.from_bytes(data[:4], "little")
         self.info = ModelInfo.from_json(data[4:end], path)
         self.runtime = library.Runtime(library.Logger(library.Logger.WARNING))
-        self.engine = self.runtime.deserialize_cuda_engine(data[end:])
-        if self.engine is None:
-            raise BadFile(path, "TensorRT cannot load it; an engine only runs on the GPU and version that built it")
-        self.context = self.engine.create_execution_context()
+        with using(self.device):
+            self.engine = self.runtime.deserialize_cuda_engine(data[end:])
+            if self.engine is None:
+                raise BadFile(path, "TensorRT cannot load it; an engine only runs on the GPU and version that built it")
+            self.context = self.engine.create_execution_context()
 
     def run(self, images: Tensor) -> list[Tensor]:
         outputs = []

@@ -20,13 +20,14 @@ from detector.data.dataset import Dataset
 from detector.data.splits import scoring_split
 from detector.engine.checkpoint import load_checkpoint
 from detector.engine.detect_split import latency_ms
+from detector.engine.migrations import migrate_config
 from detector.engine.predictor import load
 from detector.engine.run_folder import claim
-from detector.engine.study import Run, Study, plan_runs, slug
+from detector.engine.study import FORMAT_FILE, Run, Study, plan_runs, slug, study_format
 from detector.errors import BadFile, UserError, abridge
-from detector.files import read_json, read_yaml, write_json, write_text
+from detector.files import Paths, one_or_many, read_json, read_yaml, write_json, write_text
 from detector.hardware import choose_device
-from detector.registry import LOADED_PLUGINS
+from detector.registry import LOADED_PLUGINS, PLUGIN_CODE
 from detector.report.study import write_study
 from detector.schema import Config
 
@@ -39,20 +40,30 @@ sys.exit(any(map(main, json.loads(sys.argv[2]))))
 """
 
 
-def ablate(study: Study, data: Path, out: Path, seeds: int, overrides: Sequence[str], device: str | None) -> None:
-    """Train and score what `out` doesn't hold yet, then write the tables."""
-    name = Path(os.path.abspath(data)).stem
+def ablate(
+    study: Study,
+    data: Paths,
+    out: Path,
+    seeds: int,
+    overrides: Sequence[str],
+    device: str | None,
+    overwrite: bool = False,
+) -> None:
+    """Train and score what `out` doesn't hold yet, then write the tables. `overwrite` trains outdated runs again."""
+    name = Path(os.path.abspath(one_or_many(data)[0])).stem
     if name in study.datasets:
         raise UserError(f"The study has a further dataset called '{name}', as --data is. Rename it.")
     if any(out.glob("results.*")) and not any((out / slug(name)).glob("*/seed*/plan.yaml")):
         raise BadFile(out, f"holds results that are not of a study on '{name}'. Choose another --out.")
     runs = []
-    for dataset, path in {name: str(data), **study.datasets}.items():
+    for dataset, path in {name: data, **study.datasets}.items():
         runs += plan_runs(study, dataset, Dataset(path), out, seeds, overrides)
     devices = _devices(device or runs[0].config.train.device)
     with claim(out):
+        format = study_format(out)
+        write_json(out / FORMAT_FILE, {"format": format})
         for run in runs:
-            _record_plan(run)
+            _record_plan(run, format, overwrite)
         _complete(deque(run for run in runs if not run.scores.exists()), devices, study.protocol)
         results = defaultdict[str, Any](dict)
         for run in runs:
@@ -69,20 +80,30 @@ def _devices(name: str) -> list[str]:
     return every_gpu if name == "auto" and every_gpu else [str(choose_device(name))]
 
 
-def _record_plan(run: Run) -> None:
+def _record_plan(run: Run, format: int, overwrite: bool) -> None:
     """Runs that were trained differently must never share a table."""
-    plan, last = run.folder / "plan.yaml", run.folder / "run/last.pt"
-    if plan.exists() and (difference := _difference(run, config_from_dict(read_yaml(plan)), last)):
-        if any(run.folder.glob("*.json")) or any(run.folder.glob("run/metrics.csv")):
-            raise BadFile(run.folder, f"was trained with other {difference}. Go back to those, or change --out.")
-        shutil.rmtree(last.parent, ignore_errors=True)  # it never finished an epoch, as when a batch was too large
+    plan, plugins = run.folder / "plan.yaml", run.folder / "plugins.txt"
+    code = "".join(f"{digest}\n" for digest in sorted(PLUGIN_CODE))
+    if plan.exists():
+        difference = _difference(run, config_from_dict(migrate_config(read_yaml(plan), format)))
+        if plugins.exists() and plugins.read_text() != code:
+            difference = "code in its plugins"
+        # A run that never finished an epoch, as when a batch was too large, is worth nothing.
+        has_results = any(run.folder.glob("*.json")) or (run.folder / "run/metrics.csv").exists()
+        if difference and has_results and not overwrite:
+            advice = "Go back to that, change --out, or add --overwrite to train such runs again."
+            raise BadFile(run.folder, f"was trained with other {difference}. {advice}")
+        if difference:
+            shutil.rmtree(run.folder)
+    write_text(plugins, code)
     write_text(plan, config_to_yaml(run.config))
 
 
-def _difference(run: Run, before: Config, last: Path) -> str | None:
+def _difference(run: Run, before: Config) -> str | None:
     before.train.workers, before.train.device = run.config.train.workers, run.config.train.device
     if groups := [group for group, settings in vars(before).items() if settings != getattr(run.config, group)]:
         return f"settings (in {abridge(groups)})"
+    last = run.folder / "run/last.pt"
     training = load_checkpoint(last).training if last.exists() and not run.scores.exists() else None
     return "images or labels" if training and training["progress"]["fingerprint"] != run.fingerprint else None
 
@@ -113,7 +134,8 @@ def _start(run: Run, device: str, protocol: str) -> Popen[bytes]:
     train = {"resume": last} if last.exists() else {"config": run.folder / "plan.yaml", "out": last.parent}
     workers = {} if run.config.train.workers is None else {"workers": run.config.train.workers}
     evaluate = {"weights": last, "protocol": protocol, "split": run.split, "json": run.scores}
-    common = [f"--data={run.data.path}", f"--device={device}", *(f"--plugin={file}" for file in LOADED_PLUGINS)]
+    common = [f"--device={device}", *(f"--data={path}" for path in run.data.paths)]
+    common += [f"--plugin={file}" for file in LOADED_PLUGINS]
     commands = [
         [command, *(f"--{flag}={value}" for flag, value in flags.items()), *common]
         for command, flags in (("train", train | workers), ("evaluate", evaluate))

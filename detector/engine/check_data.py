@@ -13,7 +13,8 @@ from detector.data.images import encode_image, fitted_size
 from detector.data.index import BAD_IMAGE
 from detector.data.splits import TrainingData, training_data
 from detector.errors import UserError
-from detector.files import write_bytes, write_text
+from detector.files import Paths, write_bytes, write_json, write_text
+from detector.outputs import check_outputs
 from detector.records import Kind, Problem, Split
 from detector.report.drawing import contact_sheet, draw_boxes
 from detector.report.plots import plot_box_sizes
@@ -21,10 +22,13 @@ from detector.report.tables import to_csv, to_text
 from detector.schema import STRIDES, Config
 
 _SHOWN_PER_KIND, _SHEET_SAMPLES = 5, 16
+_FILES = ("problems.csv", "box_sizes.png", "augmented.jpg")
 
 
-def check_data(path: Path, config: Config, out: Path | None = None) -> dict[str, Any]:
-    dataset, splits, problems = Dataset(path), {}, []
+def check_data(
+    paths: Paths, config: Config, out: Path | None = None, json: Path | None = None, overwrite: bool = False
+) -> dict[str, Any]:
+    dataset, splits, problems = Dataset(paths), {}, []
     for name in dataset.names:
         try:
             splits[name] = dataset.split(name)
@@ -35,6 +39,7 @@ def check_data(path: Path, config: Config, out: Path | None = None) -> dict[str,
     splits = {name: split.with_classes(classes) for name, split in splits.items()}
     if out:
         refuse_writing_into(out, list(splits.values()))
+    check_outputs([json, *(out / name for name in _FILES)] if out else [json], dataset.files(), overwrite)
     problems += [problem for split in splits.values() for problem in clean(split).problems]
     damaged, copies = _decode_all(splits, {problem.image for problem in problems if problem.severity == "error"})
 
@@ -52,7 +57,7 @@ def check_data(path: Path, config: Config, out: Path | None = None) -> dict[str,
     if out:
         _write_pictures(out, sides, None if refusal else data, config)
         write_text(out / "problems.csv", to_csv([problem._asdict() for problem in problems]))
-    return {
+    report = {
         "layout": dataset.layout.name,
         "classes": list(classes),
         "splits": {name: _counts(split) for name, split in splits.items()},
@@ -61,6 +66,9 @@ def check_data(path: Path, config: Config, out: Path | None = None) -> dict[str,
         "problems": [problem._asdict() for problem in problems],
         "refusal": refusal,
     }
+    if json:
+        write_json(json, report)
+    return report
 
 
 def describe(report: dict[str, Any]) -> str:

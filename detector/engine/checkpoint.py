@@ -14,12 +14,11 @@ from detector import __version__
 from detector.config import config_from_dict
 from detector.deploy.info import ModelInfo
 from detector.engine import ultralytics
+from detector.engine.migrations import FORMAT, migrate
 from detector.errors import BadFile, UserError, abridge, blaming
 from detector.files import PathLike, read_bytes
-from detector.model import Detector
+from detector.model import Detector, build_model
 from detector.schema import Config
-
-FORMAT = 1
 
 
 @dataclass
@@ -29,8 +28,8 @@ class Checkpoint:
     weights: dict[str, Tensor]  # the moving average
     epoch: int = 0
     val_split: str = ""
-    held_out: list[str] = field(default_factory=list)  # the images of a seeded validation split
-    trained_on: list[int] = field(default_factory=list)  # short keys of the training images
+    held_out: list[int] = field(default_factory=list)  # content keys of the images set aside for validation
+    trained_on: list[int] = field(default_factory=list)  # and of those trained on, in this run or the ones before it
     training: dict[str, Any] | None = None  # what resuming needs; only last.pt has it
 
     def to_bytes(self) -> bytes:
@@ -45,7 +44,7 @@ class Checkpoint:
 
     def build_model(self) -> Detector:
         with torch.random.fork_rng([]):
-            model = Detector(self.config.model, len(self.classes), initialise=False)
+            model = build_model(self.config.model, len(self.classes), initialise=False)
         try:
             model.load_state_dict(self.weights)
         except RuntimeError as error:
@@ -69,12 +68,15 @@ def load_checkpoint(path: PathLike) -> Checkpoint:
         content = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
     except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, ValueError, EOFError) as error:
         raise BadFile(path, "not a checkpoint, or a truncated or damaged one") from error
-    if not isinstance(content, dict) or not isinstance(content.get("format"), int):
+    if not isinstance(content, dict) or not isinstance(content.get("format"), int) or content["format"] < 1:
         raise BadFile(path, "not a checkpoint of detector or of Ultralytics YOLOv8")
     if content["format"] > FORMAT:
         raise BadFile(path, f"has format {content['format']}, and this version reads up to {FORMAT}; upgrade detector")
-    if missing := [field.name for field in dataclasses.fields(Checkpoint) if field.name not in content]:
-        raise BadFile(path, f"the checkpoint has no {abridge(missing)}")
+    try:
+        content = migrate(content)
+        values = {field.name: content[field.name] for field in dataclasses.fields(Checkpoint)}
+    except KeyError as error:
+        raise BadFile(path, f"the checkpoint has no {error}") from error
     with blaming(path):
-        content["config"] = config_from_dict(content["config"])
-    return Checkpoint(*(content[field.name] for field in dataclasses.fields(Checkpoint)))
+        values["config"] = config_from_dict(values["config"])
+    return Checkpoint(**values)

@@ -3,31 +3,27 @@
 import time
 import timeit
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 from tqdm import tqdm
 
+from detector.data.identity import image_keys
 from detector.data.images import read_image
 from detector.data.index import numbered
-from detector.data.splits import image_keys, short_keys
-from detector.engine.predictor import Predictor, batches_by_shape, load, to_detections
+from detector.data.splits import HOLDOUT
+from detector.engine.predictor import Predictor, batches_by_shape, to_detections
 from detector.engine.sources import ahead
 from detector.errors import UserError, abridge
-from detector.files import PathLike
-from detector.model.postprocess import SCORING, Found
+from detector.metrics.caps import kept_per_image
+from detector.model.postprocess import SCORING_CONFIDENCE, Found, Selection
 from detector.records import Detections, Kind, Split, rows
 
 Degrade = Callable[[np.ndarray], np.ndarray]
 
 
-def for_scoring(weights: PathLike, max_det: int | None, multi_label: bool | None = None, **options: Any) -> Predictor:
-    predictor = load(weights, conf=SCORING.confidence, iou=SCORING.iou, max_det=max_det or SCORING.max_det, **options)
-    multi_label = predictor.info.multi_label if multi_label is None else multi_label
-    predictor.selection = replace(predictor.selection, multi_label=multi_label)
-    return predictor
+def scoring_selection(split: Split, max_det: int | None = None, multi_label: bool = False) -> Selection:
+    return Selection(SCORING_CONFIDENCE, max_det=max_det or kept_per_image(split), multi_label=multi_label)
 
 
 def detect_split(predictor: Predictor, split: Split, degrade: Degrade = np.asarray) -> tuple[Detections, float]:
@@ -62,18 +58,20 @@ def match_classes(model: list[str], dataset: list[str]) -> np.ndarray:
     return lookup
 
 
-def caveats(predictor: Predictor, split: Split) -> Iterator[str]:
+def caveats(predictor: Predictor, split: Split, name: str) -> Iterator[str]:
     """What a reader of this model's figures on this split should know."""
     lookup = match_classes(predictor.classes, split.names)
-    if extra := [name for name, index in zip(predictor.classes, lookup, strict=True) if index < 0]:
+    if extra := [own for own, index in zip(predictor.classes, lookup, strict=True) if index < 0]:
         yield f"The model's classes that this split lacks are not scored: {abridge(extra)}."
-    if missing := [name for index, name in enumerate(split.classes) if index not in lookup]:
+    if missing := [own for index, own in enumerate(split.classes) if index not in lookup]:
         yield f"The model cannot find these classes: {abridge(missing)}."
     cap, objects = predictor.selection.max_det, np.bincount(split.boxes.image[split.boxes.kind == Kind.OBJECT])
-    if (crowded := (objects > cap).sum()) and not predictor.tile:
+    if cap and (crowded := (objects > cap).sum()) and not predictor.tile:
         yield f"{crowded:,} images hold more objects than the {cap} detections kept. Raise --max-det."
-    if seen := np.isin(short_keys(image_keys(split)), predictor.info.trained_on).sum():
+    if predictor.info.trained_on and (seen := image_keys(split.images.file).among(predictor.info.trained_on).sum()):
         yield f"The model was trained on {seen:,} of these {len(split):,} images, so the figures flatter it."
+    if name == "all" and predictor.info.val_split == HOLDOUT and not predictor.info.trained_on:
+        yield f"An export has no record of its training images. If they are among these, add --split {HOLDOUT}."
     if predictor.info.nms:
         yield "This export drops low scores itself, so its AP is lower than the checkpoint's."
 

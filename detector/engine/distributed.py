@@ -70,9 +70,13 @@ def join_world(device: torch.device) -> Iterator[World]:
         return
     if ours := not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    level = log.level
     if dist.get_rank():
         log.setLevel(logging.WARNING)  # the leader reports progress for all
     on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    yield World(device, dist.get_rank(), dist.get_world_size(), on_this_machine, dist.new_group(backend="gloo"))
+    try:
+        yield World(device, dist.get_rank(), dist.get_world_size(), on_this_machine, dist.new_group(backend="gloo"))
+    finally:
+        log.setLevel(level)
     if ours:  # not after an error: it would wait for the other processes
         dist.destroy_process_group()

@@ -10,16 +10,22 @@ from detector.model import Detector
 class EMA:
     """A moving average of a model's weights and batch-norm statistics. It is what is scored and shipped."""
 
-    def __init__(self, model: Detector, decay: float, ramp: float) -> None:
+    def __init__(self, model: Detector, decay: float, ramp: float, span: float) -> None:
         self.model = copy.deepcopy(model).eval().requires_grad_(False)
-        self.decay, self.ramp, self.updates = decay, ramp, 0
+        self.decay, self.ramp, self.span, self.updates = decay, ramp, span, 0
         self._live, self._averaged = float_tensors(model), float_tensors(self.model)
         self._share = self._live[0].new_zeros(())  # a tensor, so that a CUDA graph sees it change
 
     def advance(self) -> None:
-        """Count an update, and set its decay: decay × (1 − exp(−updates / ramp))."""
+        """Count an update, and set its decay.
+
+        The average reaches back `span` of the updates so far, so that it neither lags in a short run nor is noisy in
+        a long one. YOLOv8's own ramp takes over wherever that gives the slower decay.
+        """
+        horizon = 1 + self.span * self.updates
         self.updates += 1
-        self._share.fill_(1 - self.decay * (1 - math.exp(-self.updates / self.ramp)))
+        ramped = self.decay * (1 - math.exp(-self.updates / self.ramp))
+        self._share.fill_(1 - max(ramped, min(1 - 1 / horizon, self.decay)))
 
     @torch.no_grad()
     def update(self) -> None:

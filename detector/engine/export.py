@@ -22,14 +22,17 @@ from detector.deploy.info import ModelInfo
 from detector.deploy.quantise import quantise
 from detector.deploy.runtimes import Runtime, open_exported
 from detector.engine.checkpoint import load_checkpoint
-from detector.engine.detect_split import detect_split, latency_ms
+from detector.engine.detect_split import detect_split, latency_ms, scoring_selection
 from detector.engine.predictor import Predictor
 from detector.errors import BadFile, UserError, check_name
-from detector.files import PathLike
+from detector.files import PathLike, Paths
 from detector.metrics.coco import score_coco
 from detector.model import to_input
 from detector.model.cost import stage_costs
-from detector.model.postprocess import SCORING, Selection
+from detector.model.fusing import fused
+from detector.model.postprocess import Selection
+from detector.outputs import check_outputs
+from detector.records import Split
 from detector.schema import SIZE_STEP, check_imgsz
 
 CALIBRATION_IMAGES = 128
@@ -47,8 +50,9 @@ def export(
     conf: float = 0.25,
     half: bool = False,
     int8: bool = False,
-    data: PathLike | None = None,
+    data: Paths | None = None,
     plugins: Iterable[PathLike] = (),
+    overwrite: bool = False,
 ) -> Path:
     """Write the model, run the file against PyTorch, and only then move it to `out`.
 
@@ -59,17 +63,19 @@ def export(
     exporters.require_format(format)
     registry.load_plugins(plugins)
     checkpoint, dataset = load_checkpoint(weights), Dataset(data) if data else None
+    files = [path, path.with_suffix(".bin")] if format == "openvino" else [path]
+    check_outputs(files, [weights, *(dataset.files() if dataset else ())], overwrite)
     model, selection = checkpoint.build_model(), Selection(conf) if nms else None
     height, width = _sides(checkpoint.config.train.imgsz if imgsz is None else imgsz)
     cost = stage_costs(model, height, width)["total"]
-    info = replace(checkpoint.info(), imgsz=[width, height], fixed=fixed, nms=nms, trained_on=[], **cost)
+    info = replace(checkpoint.info(), imgsz=[width, height], fixed=fixed, nms=nms, **cost)
     pictures = _training_pictures(dataset) if dataset else []
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export") as scratch:
         onnx, staged = Path(scratch, "float.onnx"), Path(scratch, "staged", path.name)
         staged.parent.mkdir()
-        program = exporters.trace(Exportable(model, selection, half), info)
+        program = exporters.trace(Exportable(fused(model), selection, half), info)
         if format == "pt2":
             exporters.write_pt2(program, info, staged)
         else:
@@ -87,11 +93,13 @@ def export(
 
 
 def _to_int8(onnx: Path, info: ModelInfo, staged: Path, format: str, dataset: Dataset, pictures: list[str]) -> None:
-    before = _measure("float", _open(staged), dataset)
+    _, split = scoring_split(dataset, None, info.val_split, info.held_out)
+    refuse_errors(split.problems)
+    before = _measure("float", _open(staged), split)
     inputs = (to_input(_batch([read_image(file)], info)).contiguous().numpy() for file in pictures)
     quantise(onnx, quantised := onnx.with_stem("int8"), inputs, format)
     exporters.convert(quantised, info, staged)
-    if (lost := before - _measure("INT8", _open(staged), dataset)) > MAX_INT8_LOSS:
+    if (lost := before - _measure("INT8", _open(staged), split)) > MAX_INT8_LOSS:
         raise UserError(f"INT8 loses {100 * lost:.1f} AP points with this model, so nothing was written.")
 
 
@@ -112,7 +120,7 @@ def _destination(out: Path, format: str) -> Path:
     return out
 
 
-def _check_options(format: str, nms: bool, half: bool, int8: bool, data: PathLike | None) -> None:
+def _check_options(format: str, nms: bool, half: bool, int8: bool, data: Paths | None) -> None:
     if int8 and (format not in ("onnx", "openvino") or half):
         raise UserError("--int8 is for the onnx and openvino formats, without --half.")
     if int8 and not data:
@@ -150,9 +158,7 @@ def _test_batches(info: ModelInfo, pictures: list[str]) -> list[torch.Tensor]:
     return [_batch(images, info) for images in (wide, [blobs(short, long)], *([read_image(f)] for f in pictures[:2]))]
 
 
-def _measure(label: str, runtime: Runtime, dataset: Dataset) -> float:
-    _, split = scoring_split(dataset, None, runtime.info.val_split, runtime.info.held_out)
-    refuse_errors(split.problems)
-    ap = score_coco(split, detect_split(Predictor(runtime, SCORING), split)[0]).figures["map"] or 0.0
+def _measure(label: str, runtime: Runtime, split: Split) -> float:
+    ap = score_coco(split, detect_split(Predictor(runtime, scoring_selection(split)), split)[0]).figures["map"] or 0.0
     log.info("%-5s  AP %.4f  %.1f ms per image", label, ap, latency_ms(Predictor(runtime, Selection()), split))
     return ap

@@ -1,14 +1,13 @@
 """Streaming sources through a predictor, into JSON and annotated pictures, in constant memory."""
 
 import json
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from itertools import count
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, TextIO
 
-import cv2
 import numpy as np
 from tqdm import tqdm
 
@@ -18,6 +17,12 @@ from detector.engine.predictor import Predictor, Result
 from detector.engine.sources import Source, Video, ahead
 from detector.errors import BadFile, UserError
 from detector.files import replacing, write_bytes
+from detector.outputs import check_outputs
+from detector.report.video import writing_video
+from detector.text import one_line
+
+_PICTURE_SUFFIXES = SUFFIXES - {".jfif", ".pgm", ".avif"}  # that OpenCV can write
+_VIDEO_SUFFIXES = frozenset({".mp4", ".avi", ".mov", ".mkv"})
 
 
 class _Results:
@@ -52,11 +57,15 @@ def _results(path: Path | None) -> Iterator[_Results]:
         raise interrupt
 
 
-def predict(predictor: Predictor, sources: Sequence[Source], json_file: Path | None, out: Path | None) -> None:
+def predict(
+    predictor: Predictor, sources: Sequence[Source], json_file: Path | None, out: Path | None, overwrite: bool = False
+) -> None:
     """A broken source is reported and the rest go on; a UserError follows at the end."""
-    folders = {Path(source.place).parent.resolve() for source in sources if isinstance(source.place, str)}
-    if out and out.resolve() in folders:
+    files = [source.place for source in sources if isinstance(source.place, str)]
+    if out and out.resolve() in {Path(file).parent.resolve() for file in files}:
         raise BadFile(out, "holds the pictures being read; choose another --out")
+    drawn = _drawing_paths(out, sources, overwrite) if out else {}
+    check_outputs([json_file, *drawn.values()], files, overwrite)
     failures, images = 0, [source for source in sources if not source.is_video]
     with _results(json_file) as results:
         for source, image in tqdm(ahead(map(_read, images)), "images", len(images), leave=False, disable=None):
@@ -66,19 +75,18 @@ def predict(predictor: Predictor, sources: Sequence[Source], json_file: Path | N
                 continue
             results.add(result := predictor(image), image=source.name)
             if not (json_file or out):
-                tqdm.write(f"{source.name}: {_tally(Counter(result.names))}")
-            if out:
-                path = _free_path(out, source.name, SUFFIXES - {".jfif", ".pgm", ".avif"}, ".jpg")
+                tqdm.write(one_line(f"{source.name}: {_tally(Counter(result.names))}"))
+            if path := drawn.get(source):
                 write_bytes(path, encode_image(result.draw(image), path.suffix))
         for source in (source for source in sources if source.is_video):
             try:
-                _predict_video(predictor, source, results, out)
+                _predict_video(predictor, source, results, drawn.get(source))
             except BadFile as error:
                 log.error("%s", error)
                 failures += 1
-    log.info("Found %s in %s pictures.", _tally(results.counts), f"{results.frames:,}")
+    log.info("Found %s in %s pictures.", one_line(_tally(results.counts)), f"{results.frames:,}")
     if failures:
-        raise UserError(f"{failures} of {len(sources)} sources could not be read; the others were processed.")
+        raise UserError(f"{failures} of {len(sources)} sources failed; the others were processed.")
 
 
 def _tally(counts: Counter[str]) -> str:
@@ -92,25 +100,28 @@ def _read(source: Source) -> tuple[Source, np.ndarray | BadFile]:
         return source, error
 
 
-def _predict_video(predictor: Predictor, source: Source, results: _Results, out: Path | None) -> None:
-    video, writer = Video(source), None
-    with ExitStack() as stack:
-        for index, frame in enumerate(tqdm(ahead(video), source.name, video.length or None, leave=False, disable=None)):
+def _predict_video(predictor: Predictor, source: Source, results: _Results, path: Path | None) -> None:
+    video = Video(source)
+    with writing_video(path, video.fps) if path else nullcontext() as write:
+        frames = tqdm(ahead(video), one_line(source.name), video.length or None, leave=False, disable=None)
+        for index, frame in enumerate(frames):
             results.add(result := predictor(frame), image=source.name, frame=index)
-            if out and writer is None:
-                path = _free_path(out, source.name, {".mp4", ".avi", ".mov", ".mkv"}, ".mp4")
-                writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), video.fps, frame.shape[1::-1])
-                stack.callback(writer.release)  # this writes the index, without which the video won't play
-                if not writer.isOpened():
-                    raise BadFile(path, "cannot be written")
-            if writer:
-                writer.write(cv2.cvtColor(result.draw(frame), cv2.COLOR_RGB2BGR))
+            if write:
+                write(result.draw(frame))
 
 
-def _free_path(out: Path, name: str, writable: set[str] | frozenset[str], otherwise: str) -> Path:
-    """`out/name`, or with a number added, so that nothing is ever overwritten."""
-    path = out / name
-    path = path if path.suffix.lower() in writable else path.with_suffix(otherwise)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    numbered = (path.with_stem(f"{path.stem}-{number}") if number > 1 else path for number in count(1))
-    return next(candidate for candidate in numbered if not candidate.exists())
+def _drawing_paths(out: Path, sources: Sequence[Source], overwrite: bool) -> dict[Source, Path]:
+    """Each source's name under `out`. A name that is taken gets a number."""
+    paths, taken = {}, set()
+    for source in sources:
+        writable, otherwise = (_VIDEO_SUFFIXES, ".mp4") if source.is_video else (_PICTURE_SUFFIXES, ".jpg")
+        path = first = out / source.name
+        if path.suffix.lower() not in writable:
+            path = first = path.with_suffix(otherwise)
+        number = 1
+        while str(path).casefold() in taken or (os.path.lexists(path) and not overwrite):
+            number += 1
+            path = first.with_stem(f"{first.stem}-{number}")
+        paths[source] = path
+        taken.add(str(path).casefold())
+    return paths

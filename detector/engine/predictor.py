@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from detector.engine.checkpoint import load_checkpoint
 from detector.engine.tiles import merge_views, tile_windows
 from detector.errors import UserError
 from detector.files import PathLike
-from detector.hardware import choose_device, keep_freed_memory
+from detector.hardware import choose_device, using
 from detector.model.cost import stage_costs
 from detector.model.postprocess import Found, Selection, select
 from detector.records import Detections, stack
@@ -64,7 +65,8 @@ class Predictor:
             raise UserError("This export only takes {}×{} images; leave imgsz out.".format(*self.info.imgsz))
         if tile is not None and tile < SIZE_STEP:
             raise UserError(f"tile must be at least {SIZE_STEP} pixels; got {tile}.")
-        keep_freed_memory()
+        # A runtime has one set of buffers, which the next call overwrites. So threads take turns at it.
+        self._turn = threading.Lock()
 
     @overload
     def __call__(self, source: Picture) -> Result: ...
@@ -101,8 +103,9 @@ class Predictor:
         frames, found = [self.frame(np.array(image.shape[1::-1])) for image in images], {}
         for batch in batches_by_shape(frames, self.runtime.device, 1 if self.info.fixed else None):
             pixels = torch.from_numpy(np.stack([frames[index].paint(images[index]) for index in batch]))
-            for index, candidates in zip(batch, self.runtime(pixels, self.selection.confidence), strict=True):
-                kept = select(*candidates, self.selection)
+            with self._turn, using(self.runtime.device):
+                selected = [select(*own, self.selection) for own in self.runtime(pixels, self.selection.confidence)]
+            for index, kept in zip(batch, selected, strict=True):
                 found[index] = kept._replace(boxes=frames[index].to_original(kept.boxes))
         return [found[index] for index in range(len(images))]
 
@@ -112,7 +115,7 @@ def load(
     *,
     conf: float = 0.25,
     iou: float = 0.7,
-    max_det: int = 300,
+    max_det: int | None = None,
     imgsz: int | None = None,
     tile: int | None = None,
     device: str = "auto",
@@ -120,7 +123,7 @@ def load(
     cuda_graph: bool = False,
     plugins: Iterable[PathLike] = (),
 ) -> Predictor:
-    """Open a checkpoint or an exported file. Call what it returns on an image."""
+    """Open a checkpoint or an exported file. Call what it returns on an image, from any thread."""
     registry.load_plugins(plugins)
     selection = Selection(conf, iou, max_det)
     if (runtime := open_exported(Path(weights), device)) is None:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,31 @@ from torch.utils.tensorboard import SummaryWriter
 
 from detector import __version__
 from detector.config import config_to_yaml
-from detector.engine.checkpoint import FORMAT, Checkpoint
+from detector.engine.checkpoint import Checkpoint
+from detector.engine.migrations import FORMAT
 from detector.errors import BadFile, UserError
-from detector.files import PathLike, write_bytes, write_json, write_text
-from detector.report.tables import to_csv
+from detector.files import PathLike, read_json, write_bytes, write_json, write_text
+from detector.report.tables import columns, to_csv
+from detector.text import one_line
 
 Row = dict[str, float]  # one line of metrics.csv
+
+
+def new_folder(parent: Path = Path("runs")) -> Path:
+    """Make the next of runs/train1, runs/train2 and so on. Making it keeps two commands from choosing the same."""
+    numbers = [int(path.name[5:]) for path in parent.glob("train*") if path.name[5:].isdecimal()]
+    for number in count(max(numbers, default=0) + 1):
+        with suppress(FileExistsError):
+            (path := parent / f"train{number}").mkdir(parents=True)
+            break
+    return path
+
+
+def recorded_data(path: Path) -> PathLike | list[PathLike]:
+    """Where the run's dataset was last seen. Checkpoints are passed around, so they hold no paths."""
+    if not (path / "run.json").exists():
+        raise BadFile(path, "has no run.json to say where its dataset is; add --data PATH")
+    return read_json(path / "run.json")["data"]
 
 
 def refuse_used(path: PathLike) -> None:
@@ -44,17 +64,29 @@ def claim(path: Path) -> Iterator[None]:
 
 
 class RunFolder:
-    def __init__(self, path: Path, last: Checkpoint, history: list[Row], facts: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        last: Checkpoint,
+        best: Checkpoint | None,
+        history: list[Row],
+        facts: dict[str, Any],
+        held_out: list[str],
+    ) -> None:
         """Write the files that describe the run into `path`, which the caller must have claimed."""
         for leftover in path.glob(".*.partial.*"):
             leftover.unlink()
         self.path, self._writer = path, ThreadPoolExecutor(1)
         write_bytes(path / "last.pt", last.to_bytes())  # first, because with it the run can be resumed
+        if best:
+            write_bytes(path / "best.pt", best.to_bytes())
         write_text(path / "config.yaml", config_to_yaml(last.config))
-        if not (path / "run.json").exists():
+        if (path / "run.json").exists():
+            write_json(path / "run.json", read_json(path / "run.json") | {"data": facts["data"]})
+        else:
             write_json(path / "run.json", {"format": FORMAT, "classes": last.classes, **facts, **_provenance()})
-        if last.held_out:
-            write_text(path / "holdout.txt", "".join(f"{key.rpartition(' ')[0]}\n" for key in last.held_out))
+        if held_out:
+            write_text(path / "holdout.txt", "".join(f"{one_line(Path(file).name)}\n" for file in held_out))
         # Events from the last saved epoch on are hidden, since a killed run may have logged further than it saved.
         self._board = SummaryWriter(str(path), purge_step=last.epoch or None)
         self._pending = self._writer.submit(self._write, {}, list(history))
@@ -73,7 +105,9 @@ class RunFolder:
         for name, data in files.items():
             write_bytes(self.path / name, data)
         if history:
-            write_text(self.path / "metrics.csv", to_csv(history))
+            write_text(
+                self.path / "metrics.csv", to_csv(history, first=columns([row for row in history if row["epoch"]]))
+            )
             for key in history[-1].keys() - {"epoch"}:
                 self._board.add_scalar(key, history[-1][key], history[-1]["epoch"])
 

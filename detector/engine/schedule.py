@@ -22,8 +22,7 @@ class Schedule:
 
     def share(self, span: Span) -> float:
         """The span as a share of the run."""
-        amount, is_share = parse_span(span)
-        return amount if is_share else amount * self.share_per_epoch()
+        return max(amount if is_share else amount * self.share_per_epoch() for amount, is_share in parse_span(span))
 
     def share_per_epoch(self) -> float:
         return 1 / self.config.train.epochs
@@ -43,7 +42,8 @@ class Schedule:
         # A 32 px image is one cell at P5, and batch norm needs more than that from a batch of one.
         size = max(size, min(2 * SIZE_STEP, self.config.train.imgsz))
         mosaic = progress + _EPS < 1 - self.share(self.config.schedule.mosaic_off)
-        return Request(epoch, step, size, mosaic)
+        flips = progress + _EPS < 1 - self.share(self.config.schedule.flips_off)
+        return Request(epoch, step, size, mosaic, flips)
 
     def requests(self, first_epoch: int) -> Iterator[Request]:
         """Without end: the loader reads ahead, and the trainer decides when to stop."""
@@ -57,6 +57,10 @@ class TimedSchedule(Schedule):
         """`epochs` and `done` are how far a resumed run had come."""
         super().__init__(config, steps_per_epoch)
         self.deadline, self.epochs, self.done, self._ticked = deadline, epochs, done, time.monotonic()
+
+    def start_clock(self) -> None:
+        """The time that went on starting up is not part of the schedule."""
+        self._ticked = time.monotonic()
 
     def advance(self, epochs: float, reserve: float) -> None:
         """Spread what is left of the schedule over the time left, less `reserve` seconds to finish in."""

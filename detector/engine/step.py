@@ -18,7 +18,7 @@ from detector.graphs import Graphed
 from detector.hardware import autocast, choose_precision
 from detector.loss import Criterion
 from detector.model import Detector, to_input
-from detector.model.transfer import freeze
+from detector.model.freezing import freeze
 from detector.schema import Config
 from detector.structures import Batch, Targets
 
@@ -43,7 +43,7 @@ class Step:
         self.criterion = Criterion(config.loss, world.normaliser).to(device)
         if any(parameter.requires_grad for parameter in self.criterion.parameters()):
             raise UserError("A loss term or assigner cannot have trainable parameters; put them in the head.")
-        self.ema = EMA(model, settings.ema_decay, settings.ema_ramp)
+        self.ema = EMA(model, settings.ema_decay, settings.ema_ramp, settings.ema_span)
         offered = {"model": model, "precision": self.precision}
         self.optimizer = registry.build("optimizer", config.optimizer, "optimizer", **offered)
         self.peak_rates = [float(group["lr"]) for group in self.optimizer.param_groups]

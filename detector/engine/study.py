@@ -13,13 +13,18 @@ from detector import log
 from detector.config import find_config, load_config, to_dataclass
 from detector.data.clean import refuse_errors
 from detector.data.dataset import Dataset, refuse_writing_into
-from detector.data.splits import HOLDOUT, digest, image_keys, training_data
+from detector.data.identity import image_keys
+from detector.data.splits import digest, training_data
+from detector.engine.migrations import FORMAT, recipe_of
 from detector.errors import BadFile, UserError, abridge, blaming, check_name
-from detector.files import PathLike, read_yaml
+from detector.files import PathLike, read_json, read_yaml
 from detector.metrics import PROTOCOLS, score
+from detector.metrics.caps import OFFICIAL_MAX_DET, USUAL_KEPT, kept_per_image, scored_per_class
 from detector.records import Detections
 from detector.report.study import study_columns
 from detector.schema import Config
+
+FORMAT_FILE = "study.json"
 
 
 @dataclass
@@ -73,12 +78,22 @@ def load_study(name: PathLike, recipe: Sequence[str] = ()) -> Study:
     return study
 
 
+def study_format(out: Path) -> int:
+    """The format of the version that began the study in `out`. Format 1 did not record it."""
+    if (out / FORMAT_FILE).exists():
+        return read_json(out / FORMAT_FILE)["format"]
+    return 1 if any(out.glob("*/*/seed*/plan.yaml")) else FORMAT
+
+
 def plan_runs(study: Study, name: str, dataset: Dataset, out: Path, seeds: int, overrides: Sequence[str]) -> list[Run]:
     """Seed by seed, so that a study that is stopped early has whole pairs."""
     runs, checked, first_scored = [], dict[str, tuple[str, str, str]](), dict[int, str]()
+    defaults = recipe_of(study_format(out))  # a study keeps the recipe that it began with, so that its runs compare
     for seed, (title, variant) in product(range(seeds), study.variants.items()):
         with blaming(f"the variant '{title}'"):
-            config = load_config(study.recipe + variant.config, [*overrides, *variant.overrides, f"train.seed={seed}"])
+            config = load_config(
+                study.recipe + variant.config, [*overrides, *variant.overrides, f"train.seed={seed}"], defaults
+            )
         if (key := f"{config.data} {seed}") not in checked:
             checked[key] = _check_data(study, dataset, config, out)
         fingerprint, split, scored = checked[key]
@@ -97,12 +112,15 @@ def _check_data(study: Study, dataset: Dataset, config: Config, out: Path) -> tu
     data = training_data(dataset, config.data, config.train.seed)
     refuse_writing_into(out, [data.train, data.val])
     name = study.split or data.val_name
-    scored = data.val if name == data.val_name == HOLDOUT else dataset.split(name)
+    scored = data.val if name == data.val_name and data.held_out.any() else dataset.split(name)
     refuse_errors(scored.errors)
     if not len(scored.boxes.image):
         raise BadFile(dataset.path, f"the split '{name}' has no labels to score")
     score(scored, Detections.of(), study.protocol)
-    return data.fingerprint(), name, digest((name, scored.names, image_keys(scored)), scored)
+    keys: tuple[object, ...] = (name, scored.names, image_keys(scored.images.file).stamps.tolist())
+    if (caps := (kept_per_image(scored), scored_per_class(scored))) != (USUAL_KEPT, OFFICIAL_MAX_DET):
+        keys += caps
+    return data.fingerprint(), name, digest(keys, scored)
 
 
 def slug(name: str) -> str:

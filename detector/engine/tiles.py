@@ -3,14 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import combinations
 
 import numpy as np
 import torch
 
 from detector.boxes import BoxPair
 from detector.model.postprocess import Found
-from detector.records import areas, rows, stack
+from detector.records import areas, ranges, rows, stack
 
 Window = tuple[int, int, int, int]
 
@@ -38,12 +37,13 @@ def merge_views(views: Sequence[Found], windows: Sequence[Window]) -> Found:
     another tile saw all of its area and found nothing there.
     """
     frames = np.array(windows, float)
-    view = np.repeat(np.arange(len(views)), [len(found.scores) for found in views])
+    counts = [len(found.scores) for found in views]
+    view, neighbours = np.repeat(np.arange(len(views)), counts), _neighbours(frames)
     found = stack(views)
     boxes = found.boxes + np.tile(frames[view, :2], 2)
     margin = _EDGE * (frames[view, 2:] - frames[view, :2]).max(1, keepdims=True)
     cut = ((np.abs(boxes - frames[view]) <= margin) & (frames[view] != frames[0])).any(1)
-    partners = _partners(boxes, found.classes, view, frames)
+    partners = _partners(boxes, found.classes, np.cumsum([0, *counts]), frames, neighbours)
     # Whole boxes from tiles lead, then the whole view's, and pieces last: a piece's score says little.
     rank = np.where(cut, 2, view == 0)
     kept, merged, scores, used = [], [], [], np.zeros(len(boxes), bool)
@@ -55,7 +55,7 @@ def merge_views(views: Sequence[Found], windows: Sequence[Window]) -> Found:
         used[members] = True
         pieces = boxes[[member for member in members if cut[member]] if cut[leader] else [leader]]
         box = np.concatenate([pieces[:, :2].min(0), pieces[:, 2:].max(0)])
-        if cut[leader] and _seen_whole_elsewhere(box, frames, margin[leader]):
+        if cut[leader] and _seen_whole(box, frames[neighbours[view[leader]]], frames[0], margin[leader]):
             continue
         kept.append(leader)
         merged.append(box)
@@ -65,27 +65,62 @@ def merge_views(views: Sequence[Found], windows: Sequence[Window]) -> Found:
     return rows(result, np.argsort(-result.scores, kind="stable"))
 
 
-def _seen_whole_elsewhere(box: np.ndarray, frames: np.ndarray, margin: np.ndarray) -> bool:
-    clear = np.concatenate([box[:2] - frames[1:, :2], frames[1:, 2:] - box[2:]], 1) > margin
-    return bool((clear | (frames[1:] == frames[0])).all(1).any())
+def _seen_whole(box: np.ndarray, tiles: np.ndarray, picture: np.ndarray, margin: np.ndarray) -> bool:
+    clear = np.concatenate([box[:2] - tiles[:, :2], tiles[:, 2:] - box[2:]], 1) > margin
+    return bool((clear | (tiles == picture)).all(1).any())
+
+
+def _neighbours(frames: np.ndarray) -> list[list[int]]:
+    """For each view, the tiles that overlap it, itself included."""
+    tiles = frames[1:]
+    half = (tiles[:, 2:] - tiles[:, :2]) / 2
+    neighbours: list[list[int]] = [list(range(1, len(frames))), *([] for _ in tiles)]
+    # Tiles are all of one size, so one overlaps another when its centre is within half a tile of it.
+    for first, second in zip(*_centres_inside(tiles + np.hstack([-half, half]), tiles), strict=True):
+        neighbours[first + 1].append(second + 1)
+    return neighbours
 
 
 def _partners(
-    boxes: np.ndarray, classes: np.ndarray, view: np.ndarray, frames: np.ndarray
+    boxes: np.ndarray, classes: np.ndarray, starts: np.ndarray, frames: np.ndarray, neighbours: list[list[int]]
 ) -> dict[int, list[tuple[float, int]]]:
     """For each box, the (IoU, index) of the other views' boxes that may be the same object."""
-    partners, members = defaultdict(list), [np.flatnonzero(view == index) for index in range(len(frames))]
-    for first, second in combinations(range(len(frames)), 2):
-        low, high = frames[[first, second], :2].max(0), frames[[first, second], 2:].min(0)
-        if (low >= high).any():
-            continue
-        sides = []
-        for indices in (members[first], members[second]):
-            seen = boxes[indices].clip(np.tile(low, 2), np.tile(high, 2))
-            sides.append((indices[areas(seen) > 0], torch.from_numpy(seen[areas(seen) > 0])))
-        (a, seen_a), (b, seen_b) = sides
-        iou = BoxPair(seen_a[:, None], seen_b).iou.numpy() * (classes[a, None] == classes[b])
-        for row, column in np.argwhere(iou > SAME_OBJECT_IOU).tolist():
-            partners[a[row]].append((iou[row, column], b[column]))
-            partners[b[column]].append((iou[row, column], a[row]))
+
+    def seen_in(area: np.ndarray, view: int) -> tuple[np.ndarray, np.ndarray]:
+        parts = boxes[starts[view] : starts[view + 1]].clip(np.tile(area[:2], 2), np.tile(area[2:], 2))
+        visible = np.flatnonzero(areas(parts) > 0)
+        return starts[view] + visible, parts[visible]
+
+    partners = defaultdict(list)
+    for first, second in ((view, other) for view, near in enumerate(neighbours) for other in near if other > view):
+        shared = np.concatenate([frames[[first, second], :2].max(0), frames[[first, second], 2:].min(0)])
+        (a, seen_a), (b, seen_b) = seen_in(shared, first), seen_in(shared, second)
+        # Two boxes with an IoU above one half each hold the other's centre.
+        in_a, in_b = _centres_inside(seen_a, seen_b)
+        iou = BoxPair(torch.from_numpy(seen_a[in_a]), torch.from_numpy(seen_b[in_b])).iou.numpy()
+        same = (iou > SAME_OBJECT_IOU) & (classes[a[in_a]] == classes[b[in_b]])
+        for overlap, one, other in zip(iou[same].tolist(), a[in_a[same]].tolist(), b[in_b[same]].tolist(), strict=True):
+            partners[one].append((overlap, other))
+            partners[other].append((overlap, one))
     return partners
+
+
+def _centres_inside(boxes: np.ndarray, others: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The pairs (i, j) where `boxes[i]` holds the centre of `others[j]`, found without trying every pair.
+
+    The centres are sorted by horizontal band and then by x, so each band that a box crosses is one slice of them.
+    """
+    if not len(boxes) or not len(others):
+        return np.empty(0, np.int64), np.empty(0, np.int64)
+    x, y = ((others[:, :2] + others[:, 2:]) / 2).T
+    band_height = max(float(np.mean(boxes[:, 3] - boxes[:, 1])), 1)
+    band_length = 4 * max(np.abs(boxes).max(), np.abs(x).max(), 1)
+    places = y // band_height * band_length + x
+    order = np.argsort(places)
+    top, bottom = (boxes[:, [1, 3]] // band_height).astype(np.int64).T
+    box, band = np.repeat(np.arange(len(boxes)), bottom - top + 1), ranges(top, bottom - top + 1)
+    first = np.searchsorted(places[order], band * band_length + boxes[box, 0], "left")
+    stop = np.searchsorted(places[order], band * band_length + boxes[box, 2], "right")
+    box, other = np.repeat(box, stop - first), order[ranges(first, stop - first)]
+    inside = (boxes[box, 1] <= y[other]) & (y[other] <= boxes[box, 3])
+    return box[inside], other[inside]

@@ -5,49 +5,59 @@ import shlex
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from detector import log, registry
-from detector.config import Names, load_config, train_overrides
+from detector.config import load_config, train_overrides
 from detector.data.clean import summarise
 from detector.data.dataset import Dataset, refuse_writing_into
-from detector.data.splits import TrainingData, training_data
+from detector.data.splits import NO_PAST, Past, TrainingData, training_data
 from detector.engine.checkpoint import Checkpoint, load_checkpoint
-from detector.engine.distributed import join_world
-from detector.engine.run_folder import Row, RunFolder, claim, refuse_used
+from detector.engine.distributed import World, join_world
+from detector.engine.download import local_file
+from detector.engine.run_folder import Row, RunFolder, claim, new_folder, recorded_data, refuse_used
+from detector.engine.start import Beginning, Resolve, begin, inherited
 from detector.engine.trainer import Diverged, Progress, Trainer
-from detector.errors import BadFile, UserError, abridge
-from detector.files import PathLike, one_or_many
-from detector.hardware import choose_device, keep_freed_memory
-from detector.model import Detector
-from detector.model.transfer import transfer
+from detector.errors import BadFile, UserError
+from detector.files import PathLike, Paths, one_or_many
+from detector.finetune.keeping import for_added_classes
+from detector.finetune.restraint import Carried, Restraint
+from detector.hardware import choose_device, using
+from detector.model import build_model
 from detector.report.plots import plot_training
 from detector.schema import Config
 
 OnEpoch = Callable[[Row], Any] | None
 
 
+class _New(NamedTuple):
+    resolve: Resolve
+    weights: Checkpoint | None
+    keep_classes: bool
+
+
 class _Job(NamedTuple):
-    config: Config
-    data: PathLike
-    out: Path
+    config: Config  # a new run's is completed once the data and the weights have been looked at
+    data: Paths
+    out: Path | None
     on_epoch: OnEpoch
     started: float
-    start: Checkpoint | None = None  # a new run takes the weights of this one that fit
-    last: Checkpoint | None = None  # a resumed run goes on from this one
+    origin: _New | Checkpoint  # a resumed run goes on from its last.pt
 
 
 def train(
-    data: PathLike,
-    out: PathLike,
-    config: Names = (),
+    data: Paths,
+    out: PathLike | None = None,
+    config: Paths = (),
     *,
     overrides: Iterable[str] = (),
     weights: PathLike | None = None,
+    keep_classes: bool = False,
     plugins: Iterable[PathLike] = (),
     on_epoch: OnEpoch = None,
     started: float | None = None,
@@ -55,22 +65,26 @@ def train(
 ) -> Row:
     """Train a model into the folder `out`, and return the best epoch's row of metrics.csv.
 
-    `settings` are keys of the config's `train` group, such as `epochs=30`. `on_epoch` is given each epoch's
-    row. `started` is the `time.monotonic()` from which `minutes` counts, if that is earlier than the call.
+    `weights` is a file or a URL. `settings` are keys of the config's `train` group, such as `epochs=30`. `on_epoch`
+    is given each epoch's row. `started` is the `time.monotonic()` from which `minutes` counts, if that is earlier
+    than the call.
     """
     started = started or time.monotonic()
     registry.load_plugins(plugins)
-    refuse_used(out)
-    start = load_checkpoint(weights) if weights else None
-    its_model = {"model": asdict(start.config.model), "loss": {"iou": start.config.loss.iou}} if start else None
-    resolved = load_config(config, [*train_overrides(settings), *one_or_many(overrides)], its_model)
-    return _run(_Job(resolved, data, Path(out), on_epoch, started, start=start))
+    if out:
+        refuse_used(out)
+    if keep_classes and not weights:
+        raise UserError("--keep-classes keeps the classes of --weights; give that too.")
+    start = load_checkpoint(local_file(weights)) if weights else None
+    resolve = partial(load_config, one_or_many(config), [*train_overrides(settings), *one_or_many(overrides)])
+    origin = _New(resolve, start, keep_classes)
+    return _run(_Job(resolve(inherited(start)), data, Path(out) if out else None, on_epoch, started, origin))
 
 
 def resume(
     run: PathLike,
     *,
-    data: PathLike | None = None,
+    data: Paths | None = None,
     device: str | None = None,
     workers: int | None = None,
     plugins: Iterable[PathLike] = (),
@@ -87,91 +101,151 @@ def resume(
     if last.training is None:
         raise BadFile(out / "last.pt", "holds weights only, so it cannot be resumed; start from it with --weights")
     progress, settings = Progress(**last.training["progress"]), last.config.train
+    data = data or recorded_data(out)
+    if progress.finished:
+        words = ["--weights", out / "last.pt", *(word for path in one_or_many(data) for word in ("--data", path))]
+        log.info("This run has finished. To train further, in a new folder: %s", _command(*words, "--epochs", "N"))
+        if (out / "curves.png").exists() and progress.best:
+            return progress.best
     settings.device, settings.workers = device or settings.device, settings.workers if workers is None else workers
-    spent = progress.history[-1]["seconds"] if progress.history else 0
-    return _run(_Job(last.config, data or progress.data, out, on_epoch, started - spent, last=last))
+    spent = progress.rows[-1]["seconds"] if progress.rows else 0
+    return _run(_Job(last.config, data, out, on_epoch, started - spent, last))
 
 
 def _run(job: _Job) -> Row:
-    keep_freed_memory()
-    torch.backends.cudnn.benchmark = True
-    with join_world(choose_device(job.config.train.device)) as world, ExitStack() as stack:
+    device = choose_device(job.config.train.device)
+    # The run seeds PyTorch, and the caller gets its own random numbers back afterwards.
+    own_randomness = torch.random.fork_rng([device] if device.type == "cuda" else [])
+    with own_randomness, using(device), join_world(device) as world, ExitStack() as stack:
         with world.failing_together():
-            data, progress = _open_data(job)
-            model = _model(job, data.train.names)
-        trainer = Trainer(job.config, data, model, world, progress, job.started)
-        log.info("Device %s, %s.", world.device, trainer.step.precision)
-        if job.last and job.last.training:
-            trainer.step.load_state_dict(job.last.training["step"], job.last.weights)
+            dataset = Dataset(job.data)
+            data = _open_data(job, dataset)
+        with _explaining_memory():
+            if isinstance(job.origin, _New):
+                trainer = _new_trainer(job, job.origin, data, world)
+            else:
+                trainer = _resumed_trainer(job, job.origin, data, world)
+        progress = trainer.progress
         with world.failing_together():
-            folder = stack.enter_context(_open_folder(job, trainer, data)) if world.leads else None
-        with _offering_resume(job.out):
+            folder = stack.enter_context(_open_folder(job, trainer, dataset, data)) if world.leads else None
+        with _explaining_memory(), _offering_resume(folder):
             for row in stack.enter_context(closing(trainer.epochs())):
                 if folder:
                     best = trainer.checkpoint(resumable=False) if progress.best is row else None
-                    folder.save(trainer.checkpoint(resumable=True), best, progress.history)
+                    folder.save(trainer.checkpoint(resumable=True), best, progress.rows)
                 if folder and (job.on_epoch or progress.finished):
                     folder.wait()
                 if folder and job.on_epoch:
                     job.on_epoch(dict(row))
+        assert progress.best is not None
         if folder:
-            plot_training(progress.history, job.out / "curves.png")
-    assert progress.best is not None
-    scores = progress.best["val/map"], progress.best["val/map50"]
-    log.info("Best mAP %.4f (mAP50 %.4f), in %s", *scores, job.out / "best.pt")
+            plot_training(progress.rows, folder.path / "curves.png")
+            scores = progress.best["val/map"], progress.best["val/map50"]
+            log.info("Best mAP %.4f (mAP50 %.4f), in %s", *scores, folder.path / "best.pt")
+            if progress.best is progress.start:
+                log.info("No epoch scored higher than the starting weights, so best.pt holds those.")
     return progress.best
 
 
+def _open_data(job: _Job, dataset: Dataset) -> TrainingData:
+    data = training_data(dataset, job.config.data, job.config.train.seed, _past(job))
+    refuse_writing_into(job.out or Path("runs"), [data.train, data.val])
+    resumed = job.origin.training if isinstance(job.origin, Checkpoint) else None
+    if resumed and resumed["progress"]["fingerprint"] != data.fingerprint():
+        advice = f"Put them back, or start a new run with --weights {Path(job.out or '', 'last.pt')}."
+        raise BadFile(dataset.path, f"its images or labels have changed since the run began. {advice}")
+    for verb, name, split in (("Training", data.train_name, data.train), ("Validating", data.val_name, data.val)):
+        log.info("%s", f"{verb} on '{name}': {len(split):,} images, {len(split.boxes.image):,} boxes.")
+    if 0 < data.held_out.sum() < len(data.val):
+        log.info("%d of those are set aside from sources with no validation split.", data.held_out.sum())
+    if notes := summarise(data.problems):
+        log.info("%s", "\n  ".join(["Repaired or left out (`detector check-data` lists each):", *notes]))
+    return data
+
+
+def _past(job: _Job) -> Past:
+    """The starting weights' record of their images. A resumed run divides its data by the same one again."""
+    if isinstance(job.origin, Checkpoint):
+        return Past(*(job.origin.training or {})["past"])
+    start = job.origin.weights
+    return Past(start.trained_on, start.held_out) if start else NO_PAST
+
+
+def _new_trainer(job: _Job, origin: _New, data: TrainingData, world: World) -> Trainer:
+    beginning, past = begin(*origin, data, world), _past(job)
+    trained_on = sorted({*past.trained_on, *data.train_keys.content.tolist()})
+    held_out = sorted(set(data.val_keys.content[data.held_out].tolist()))
+    fixed = {"carried": tuple(beginning.carried), "past": tuple(past)}
+    blank = Checkpoint(beginning.config, beginning.classes, {}, 0, data.val_name, held_out, trained_on, fixed)
+    trainer = _trainer(blank, beginning, data, world, Progress(data.fingerprint()), job.started)
+    if origin.weights:
+        trainer.validate_start()
+    return trainer
+
+
+def _resumed_trainer(job: _Job, last: Checkpoint, data: TrainingData, world: World) -> Trainer:
+    assert last.training is not None
+    model = build_model(last.config.model, len(last.classes), initialise=False)
+    beginning = Beginning(last.config, last.classes, model, Carried(*last.training["carried"]))
+    blank = replace(last, weights={}, training={key: last.training[key] for key in ("carried", "past")})
+    trainer = _trainer(blank, beginning, data, world, Progress(**last.training["progress"]), job.started)
+    trainer.step.load_state_dict(last.training["step"], last.weights)
+    return trainer
+
+
+def _trainer(
+    blank: Checkpoint, beginning: Beginning, data: TrainingData, world: World, progress: Progress, started: float
+) -> Trainer:
+    if added := blank.config.model.added_classes:
+        data = for_added_classes(data, blank.classes, added[-1], blank.config.finetune.classes)
+    trainer = Trainer(blank, data, beginning.model, world, progress, started)
+    step, memory = trainer.step, blank.config.finetune.memory
+    pull = min(step.steps_per_update / (memory * trainer.steps), 1) if memory else 0
+    Restraint(step.model, step.optimizer, beginning.carried, pull)
+    log.info("Device %s, %s.", world.device, step.precision)
+    return trainer
+
+
 @contextmanager
-def _open_folder(job: _Job, trainer: Trainer, data: TrainingData) -> Iterator[RunFolder]:
-    world, progress = trainer.world, trainer.progress
-    facts = {"data": progress.data, "train": data.train_name, "val": data.val_name, "processes": world.size}
-    facts |= {"device": str(world.device), "precision": str(trainer.step.precision)}
-    with claim(job.out):
+def _open_folder(job: _Job, trainer: Trainer, dataset: Dataset, data: TrainingData) -> Iterator[RunFolder]:
+    world, progress, out = trainer.world, trainer.progress, job.out or new_folder()
+    paths = list(map(str, dataset.paths))
+    facts: dict[str, Any] = {"data": paths if len(paths) > 1 else paths[0]}
+    facts |= {"train": data.train_name, "val": data.val_name}
+    facts |= {"processes": world.size, "device": str(world.device), "precision": str(trainer.step.precision)}
+    with claim(out):
         # Another process may have used the folder while this one read its data.
-        if not job.last:
-            refuse_used(job.out)
-        elif load_checkpoint(job.out / "last.pt").epoch != job.last.epoch:
-            raise BadFile(job.out, "another run went on in this folder just now; resume it again")
-        with closing(RunFolder(job.out, trainer.checkpoint(resumable=True), progress.history, facts)) as folder:
+        if isinstance(job.origin, _New):
+            refuse_used(out)
+        elif load_checkpoint(out / "last.pt").epoch != job.origin.epoch:
+            raise BadFile(out, "another run went on in this folder just now; resume it again")
+        log.info("Writing to %s", out)
+        best = trainer.checkpoint(resumable=False) if progress.start and not progress.history else None
+        held_out = data.val.images.file[data.held_out].tolist()
+        with closing(
+            RunFolder(out, trainer.checkpoint(resumable=True), best, progress.rows, facts, held_out)
+        ) as folder:
             yield folder
 
 
 @contextmanager
-def _offering_resume(out: Path) -> Iterator[None]:
-    quote = shlex.quote if os.name == "posix" else '"{}"'.format
+def _explaining_memory() -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
         raise UserError("The device ran out of memory. Use a smaller --batch or --imgsz, and a new --out.") from error
+
+
+@contextmanager
+def _offering_resume(folder: RunFolder | None) -> Iterator[None]:
+    try:
+        yield
     except (KeyboardInterrupt, UserError, OSError) as error:
-        if not isinstance(error, Diverged):
-            error.add_note(f"last.pt is whole. To go on from it: detector train --resume {quote(str(out))}")
+        if folder and not isinstance(error, Diverged):
+            error.add_note(f"last.pt is whole. To go on from it: {_command('--resume', folder.path)}")
         raise
 
 
-def _open_data(job: _Job) -> tuple[TrainingData, Progress]:
-    dataset, resumed = Dataset(job.data), job.last and job.last.training
-    data = training_data(dataset, job.config.data, job.config.train.seed)
-    refuse_writing_into(job.out, [data.train, data.val])
-    progress = Progress(**resumed["progress"]) if resumed else Progress("", data.fingerprint())
-    if resumed and progress.fingerprint != data.fingerprint():
-        advice = f"Put them back, or start a new run with --weights {job.out / 'last.pt'}."
-        raise BadFile(dataset.path, f"its images or labels have changed since the run began. {advice}")
-    for verb, name, split in (("Training", data.train_name, data.train), ("Validating", data.val_name, data.val)):
-        log.info(f"{verb} on '{name}': {len(split):,} images, {len(split.boxes.image):,} boxes.")
-    if notes := summarise(data.problems):
-        log.info("\n  ".join(["Repaired or left out (`detector check-data` lists each):", *notes]))
-    return data, replace(progress, data=str(dataset.path))
-
-
-def _model(job: _Job, classes: list[str]) -> Detector:
-    torch.manual_seed(job.config.train.seed)
-    model = Detector(job.config.model, len(classes), initialise=not job.last)
-    log.info("Model of %d classes: %s.", len(classes), abridge(classes))
-    if job.start:
-        report = transfer(model, classes, job.start.weights, job.start.classes)
-        if not any(name.endswith("weight") for name in report.taken):
-            raise UserError("None of the tensors in --weights fits this model.")
-        log.info("%s", report)
-    return model
+def _command(*words: object) -> str:
+    quote = shlex.quote if os.name == "posix" else '"{}"'.format
+    return " ".join(["detector train", *(quote(str(word)) for word in words)])

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from detector import log
 from detector.data.loader import Request
-from detector.data.splits import HOLDOUT, TrainingData, short_keys
+from detector.data.splits import TrainingData
 from detector.engine.checkpoint import Checkpoint
 from detector.engine.distributed import World
 from detector.engine.ema import float_tensors
@@ -25,7 +25,6 @@ from detector.engine.validate import Validator
 from detector.errors import UserError
 from detector.loss import pack_targets
 from detector.model import Detector
-from detector.schema import Config
 from detector.structures import Batch
 
 TRAINED_PER_VALIDATED = 10  # images; the default keeps validation to a few per cent of a run
@@ -42,23 +41,34 @@ class Diverged(UserError):
 class Progress:
     """What the loop itself must remember to resume."""
 
-    data: str  # the dataset's path
     fingerprint: str
+    start: Row | None = None  # the starting weights' validation, as epoch 0
     history: list[Row] = field(default_factory=list)
     done: float = 0.0  # share of the schedule
     finished: bool = False
 
     @property
+    def rows(self) -> list[Row]:
+        return [self.start, *self.history] if self.start else list(self.history)
+
+    @property
     def best(self) -> Row | None:
-        return max((row for row in self.history if "val/map" in row), key=lambda row: row["val/map"], default=None)
+        validated = [row for row in self.rows if "val/map" in row]
+        if self.start and not self.start["val/map"] and len(validated) > 1:
+            validated.pop(0)  # a start that finds nothing must not win a tie
+        return max(validated, key=lambda row: row["val/map"], default=None)
 
 
 class Trainer:
     def __init__(
-        self, config: Config, data: TrainingData, model: Detector, world: World, progress: Progress, started: float
+        self, blank: Checkpoint, data: TrainingData, model: Detector, world: World, progress: Progress, started: float
     ) -> None:
-        """`started` is by `time.monotonic`, as if the run had never been interrupted."""
-        self.config, self.world, self.progress, self.started = config, world, progress, started
+        """`blank` holds the config, and all else that is the same in each of the run's checkpoints.
+
+        `started` is by `time.monotonic`, as if the run had never been interrupted.
+        """
+        self.config = config = blank.config
+        self._blank, self.world, self.progress, self.started = blank, world, progress, started
         pack = partial(pack_targets, strides=model.strides, tiny_boxes=config.loss.tiny_boxes)
         with world.failing_together():
             self.feed = Feed(data.train, config, pack, world)
@@ -68,29 +78,38 @@ class Trainer:
         if config.train.minutes:
             deadline = started + 60 * config.train.minutes
             self.schedule = TimedSchedule(config, self.steps, deadline, len(progress.history), progress.done)
-        held_out = data.val_keys if data.val_name == HOLDOUT else []
-        self._blank = Checkpoint(config, data.train.names, {}, 0, data.val_name, held_out, short_keys(data.train_keys))
         self._validation_seconds, self._reserves = 0.0, deque([_CLOSING_SECONDS], maxlen=8)
 
     def checkpoint(self, resumable: bool) -> Checkpoint:
-        training = {"step": self.step.state_dict(), "progress": asdict(self.progress)} if resumable else None
+        training = None
+        if resumable:
+            training = {
+                **(self._blank.training or {}),
+                "step": self.step.state_dict(),
+                "progress": asdict(self.progress),
+            }
         weights, epoch = self.step.ema.model.state_dict(), len(self.progress.history)
         return replace(self._blank, weights=weights, epoch=epoch, training=training)
+
+    def validate_start(self) -> None:
+        """Score the starting weights, so that they compete for best.pt."""
+        self.progress.start = row = {"epoch": 0, **self._validate(), "seconds": self._seconds()}
+        log.info("Before training: mAP50 %.3f  mAP %.3f", row["val/map50"], row["val/map"])
 
     def epochs(self) -> Generator[Row, None, None]:
         """Train to the end, and give each epoch's row as it is done."""
         progress, compiled = self.progress, self._should_compile()
         if compiled:
             self.step.compile()
+        if isinstance(self.schedule, TimedSchedule):
+            self.schedule.start_clock()
         with closing(self.feed.stream(self.schedule.requests(len(progress.history)), compiled)) as batches:
             while not progress.finished:
                 row = self.train_one_epoch(len(progress.history), batches)
                 self._refuse_divergence(row)
                 if progress.done >= 1 or self._validation_due(row):
-                    began = time.monotonic()
-                    row |= self.validator(self.step.ema.model)
-                    self._validation_seconds = time.monotonic() - began
-                row["seconds"] = round(time.monotonic() - self.started, 2)
+                    row |= self._validate()
+                row["seconds"] = self._seconds()
                 progress.history.append(row)
                 log.info(self._describe(row))
                 progress.finished = progress.done >= 1 or self._out_of_patience(row)
@@ -118,6 +137,15 @@ class Trainer:
         losses = zip(step.criterion.names, (total / count).tolist(), strict=True)
         row: Row = {"epoch": epoch + 1, "imgsz": request.size, "lr": step.peak_rates[0] * lr_factor}
         return row | {f"train/{name}": value for name, value in losses}
+
+    def _validate(self) -> Row:
+        began = time.monotonic()
+        figures = self.validator(self.step.ema.model)
+        self._validation_seconds = time.monotonic() - began
+        return figures
+
+    def _seconds(self) -> float:
+        return round(time.monotonic() - self.started, 2)
 
     def _should_compile(self) -> bool:
         settings = self.config.train

@@ -1,7 +1,5 @@
 """Validation during training: the loss terms and COCO AP of the averaged model, in one pass."""
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 
@@ -10,18 +8,17 @@ from detector.data.clean import clean
 from detector.data.images import Letterbox
 from detector.data.loader import Pack
 from detector.data.store import ImageStore
+from detector.engine.detect_split import scoring_selection
 from detector.engine.distributed import World
 from detector.engine.predictor import batches_by_shape, to_detections
 from detector.loss import Criterion
 from detector.metrics.coco import score_coco
 from detector.model import Detector, to_input
 from detector.model.packed import for_inference
-from detector.model.postprocess import SCORING, Found, select
+from detector.model.postprocess import Found, select
 from detector.records import Kind, Split, rows
-from detector.schema import Config
+from detector.schema import VALIDATION_FIGURES, Config
 from detector.structures import Labels, Targets
-
-FIGURES = ("map", "map50", "precision", "recall")
 
 
 class Validator:
@@ -31,7 +28,7 @@ class Validator:
         self.shard = clean(split.take(np.arange(len(split)) % world.size == world.rank))
         self.store = ImageStore(self.shard.images, config.train.imgsz, store_budget)
         self.frames = [Letterbox.plan(size, config.train.imgsz) for size in self.shard.images.size]
-        self.selection = replace(SCORING, multi_label=config.scoring.multi_label)
+        self.selection = scoring_selection(split, multi_label=config.scoring.multi_label)
         self.starts = self.shard.box_starts()
         self.criterion = Criterion(config.loss).to(self.device).eval()
 
@@ -56,7 +53,7 @@ class Validator:
         figures = score_coco(self.split, to_detections(found)).figures
         mean_losses = (torch.stack(self.world.gather(losses.cpu())).sum(0) / len(self.split)).tolist()
         row = {f"val/{name}": value for name, value in zip(self.criterion.names, mean_losses, strict=True)}
-        return row | {f"val/{name}": figures[name] for name in FIGURES}
+        return row | {f"val/{name}": figures[name] for name in VALIDATION_FIGURES}
 
     def _labels(self, index: int) -> Labels:
         boxes = rows(self.shard.boxes, slice(*self.starts[index : index + 2]))

@@ -9,12 +9,25 @@ from torch import Tensor, nn
 from detector import registry
 from detector.boxes import decode_boxes
 from detector.loss.dfl import distribution_focal_loss
-from detector.schema import LossConfig
+from detector.schema import VALIDATION_FIGURES, LossConfig
 from detector.structures import Assignment, Predictions, Targets
 
 
 def _one_process(score_sum: Tensor) -> Tensor:
     return score_sum.clamp(min=1)
+
+
+def _term_names(config: LossConfig) -> list[str]:
+    """A name that is taken, by another term or by a score that is logged beside them, gets a number."""
+    names = ["box", "class", "dfl"]
+    for spec in config.extra:
+        name = base = spec if isinstance(spec, str) else spec["type"]
+        number = 1
+        while name in names or name in VALIDATION_FIGURES:
+            number += 1
+            name = f"{base}_{number}"
+        names.append(name)
+    return names
 
 
 class Criterion(nn.Module):
@@ -28,7 +41,7 @@ class Criterion(nn.Module):
         self.box_loss = registry.build("iou", config.iou, "loss.iou")
         self.extra = [registry.build("loss_term", spec, "loss.extra") for spec in config.extra]
         self.extra_modules = nn.ModuleList(term for term in self.extra if isinstance(term, nn.Module))
-        self.names = ["box", "class", "dfl", *(s if isinstance(s, str) else s["type"] for s in config.extra)]
+        self.names = _term_names(config)
 
     def forward(self, predictions: Predictions, targets: Targets, size: tuple[int, int]) -> Tensor:
         """`size` is the input's (height, width)."""

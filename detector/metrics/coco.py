@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from detector.metrics import matching
+from detector.metrics.caps import OFFICIAL_MAX_DET, crowded_images, scored_per_class
 from detector.metrics.curves import IOU_THRESHOLDS, Curve, Scores, at_thresholds, collect_scores, envelope
 from detector.records import Boxes, Detections, Kind, Split, rows
 
-OFFICIAL_MAX_DET = 100  # per image and class
 RECALL_LEVELS = np.linspace(0, 1, 101)
 SIZES = {"all": (0, 1e10), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, 1e10)}
 
@@ -24,7 +24,7 @@ class _Outcome(NamedTuple):
 
 
 def score_coco(split: Split, detections: Detections, max_det: int | None = None) -> Scores:
-    cap, class_count = max_det or OFFICIAL_MAX_DET, len(split.classes)
+    cap, class_count = max_det or scored_per_class(split), len(split.classes)
     truth = matching.regions_per_class(split.boxes, class_count)
     detections = matching.by_class_and_score(detections)
     if np.bincount(detections.image).max(initial=0) > cap:
@@ -49,8 +49,13 @@ def score_coco(split: Split, detections: Detections, max_det: int | None = None)
 
     by_size = {f"map_{name}": ap[:, size].mean(1) for size, name in enumerate(SIZES) if size}
     scores = collect_scores("coco", split.names, at_thresholds(ap[:, 0]) | by_size, curves)
-    groups, counts = np.unique((truth.image * class_count + truth.classes)[wanted[0]], return_counts=True)
-    if crowded := len(np.unique(groups[counts > cap] // class_count)):
+    scores.figures["max_det"] = cap
+    if not max_det and cap != OFFICIAL_MAX_DET:
+        official = f"--max-det {OFFICIAL_MAX_DET} gives COCO's official figures"
+        scores.notes.append(
+            f"The images are crowded, so {cap:,} detections per image and class are scored; {official}."
+        )
+    if crowded := crowded_images(split, cap):
         advice = f"only {cap} detections per image and class are scored. Raise --max-det."
         scores.notes.append(f"{crowded:,} images hold more than {cap} objects of one class, and {advice}")
     return scores

@@ -73,7 +73,9 @@ def collect_scores(protocol: str, names: Sequence[str], ap: dict[str, np.ndarray
         for index, name in enumerate(names)
     }
     means = {key: None if np.isnan(column).all() else float(np.nanmean(column)) for key, column in columns.items()}
-    return Scores({"protocol": protocol, **means, "confidence": confidence, "per_class": per_class}, curves)
+    return Scores(
+        {"protocol": protocol, **means, "confidence": confidence, "max_det": None, "per_class": per_class}, curves
+    )
 
 
 def at_thresholds(ap: np.ndarray) -> dict[str, np.ndarray]:

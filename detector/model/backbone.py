@@ -59,7 +59,7 @@ class TimmBackbone(nn.Module):
             self.body = timm.create_model(name, pretrained=pretrained and initialise, **wanted)
         except (RuntimeError, OSError) as error:
             raise UserError(f"model.backbone: timm could not make '{name}': {error}") from error
-        self.levels = levels
+        self.levels, self.pretrained = levels, pretrained and initialise
         self.channels_last = str(getattr(self.body, "output_fmt", "")).endswith("NHWC")
         for key in ("mean", "std"):
             self.register_buffer(key, torch.tensor(self.body.pretrained_cfg[key]).view(3, 1, 1))

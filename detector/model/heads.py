@@ -54,10 +54,11 @@ class Branches(nn.Module):
 class DecoupledHead(nn.ModuleDict):
     """YOLOv8's anchor-free head: each level has its own box branch and class branch."""
 
-    def __init__(self, channels: dict[str, int], classes: int, bins: int = 16) -> None:
+    def __init__(self, channels: dict[str, int], classes: int, bins: int = 16, class_width: int = 0) -> None:
+        """With `class_width=0`, the class branch's width follows from the number of classes."""
         super().__init__()
         finest = next(iter(channels.values()))
-        box_width, class_width = max(4 * bins, finest // 4), max(finest, min(classes, 100))
+        box_width, class_width = max(4 * bins, finest // 4), class_width or max(finest, min(classes, 100))
         for level, width in channels.items():
             outputs = BoxOutput(box_width, bins), ClassOutput(class_width, classes, STRIDES[level])
             self[level] = Branches(width, *outputs)

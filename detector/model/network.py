@@ -39,13 +39,6 @@ class Detector(nn.Module):
     def forward(self, images: Tensor) -> Predictions:
         return self.head(self.features(images))
 
-    def fuse(self) -> Self:
-        """Switch to inference for good: every module with a `fuse` method folds its batch norm away."""
-        for module in list(self.eval().modules())[1:]:
-            if callable(fuse := getattr(module, "fuse", None)):
-                fuse()
-        return self.eval().requires_grad_(False)
-
     def channels_last(self, device: torch.device) -> Self:
         return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 

@@ -1,6 +1,5 @@
 """Faster inference on x86: each fused `Conv` as one oneDNN call, with its weights laid out beforehand."""
 
-import copy
 import platform
 from typing import Any
 
@@ -8,15 +7,17 @@ import torch
 from torch import Tensor, nn
 
 from detector.blocks import Conv
+from detector.blocks.exact import is_exactly
+from detector.model.fusing import fused
 from detector.model.network import Detector
 
 
 class PackedConv(Conv):
     """Plain `conv2d` rearranges its weights on every call, and SiLU is a second pass over the output."""
 
-    def __init__(self, fused: Any, precision: torch.dtype) -> None:
+    def __init__(self, layer: Any, precision: torch.dtype) -> None:
         nn.Module.__init__(self)
-        self.conv, self.norm = fused.conv, fused.norm
+        self.conv, self.norm = layer.conv, layer.norm
         self.geometry = self.conv.padding, self.conv.stride, self.conv.dilation, self.conv.groups
         self.packed = torch.ops.mkldnn._reorder_convolution_weight(self.conv.weight.to(precision), *self.geometry)
 
@@ -25,13 +26,21 @@ class PackedConv(Conv):
         return torch.ops.mkldnn._convolution_pointwise(x, self.packed, self.conv.bias, *self.geometry, "swish", [], "")
 
 
+def is_convolution_and_silu(layer: nn.Module) -> bool:
+    """Whether all that is left of a layer is a zero-padded convolution and SiLU."""
+    if not isinstance(layer, Conv) or not layer.is_unchanged() or not is_exactly(layer.norm, nn.Identity):
+        return False
+    return layer.conv.padding_mode == "zeros" and not isinstance(layer.conv.padding, str)
+
+
 def for_inference(model: Detector, device: torch.device, precision: torch.dtype = torch.float32) -> Detector:
     """A fused copy, with packed layers where the CPU allows. It cannot be copied, saved or moved."""
-    fused = copy.deepcopy(model).fuse().channels_last(device)
+    fast = fused(model).channels_last(device)
     x86 = platform.machine().lower() in ("x86_64", "amd64") and torch.backends.mkldnn.is_available()
     if device.type != "cpu" or not x86:
-        return fused
+        return fast
     if precision == torch.float32 or (precision == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
-        for path in [path for path, module in fused.named_modules(remove_duplicate=False) if type(module) is Conv]:
-            fused.set_submodule(path, PackedConv(fused.get_submodule(path), precision))
-    return fused
+        for path, layer in list(fast.named_modules(remove_duplicate=False)):
+            if type(layer) is Conv and is_convolution_and_silu(layer):
+                fast.set_submodule(path, PackedConv(layer, precision))
+    return fast

@@ -25,15 +25,15 @@ class Found(NamedTuple):
 class Selection:
     confidence: float = 0.25
     iou: float = 0.7
-    max_det: int = 300
+    max_det: int | None = None  # None keeps every box that survives
     multi_label: bool = False  # a point may give several classes, not only its best
 
     def __post_init__(self) -> None:
-        if not (0 <= self.confidence <= 1 and 0 <= self.iou <= 1 and self.max_det >= 1):
+        if not (0 <= self.confidence <= 1 and 0 <= self.iou <= 1 and (self.max_det is None or self.max_det >= 1)):
             raise UserError("conf and iou must be from 0 to 1, and max-det at least 1.")
 
 
-SCORING = Selection(confidence=0.001)
+SCORING_CONFIDENCE = 0.001
 
 
 def select(boxes: Tensor, scores: Tensor, selection: Selection) -> Found:
@@ -45,15 +45,16 @@ def select(boxes: Tensor, scores: Tensor, selection: Selection) -> Found:
         classes = scores[point].argmax(1)
     scores = scores[point, classes]
     # A box is only ever suppressed by a better one, so the best few decide alone if enough of them survive.
-    count, most = 3 * selection.max_det, min(len(scores), _CANDIDATES_PER_DETECTION * selection.max_det)
+    wanted = selection.max_det or len(scores)
+    count, most = 3 * wanted, min(len(scores), _CANDIDATES_PER_DETECTION * wanted)
     while True:
         best = scores.topk(min(count, most)).indices.sort().values  # in order of point, so that ties break alike
         contenders = boxes[point[best]].double(), scores[best].double(), classes[best, None]
         kept = best[nms_by_group(*contenders, selection.iou)]
-        if len(kept) >= selection.max_det or count >= most:
+        if len(kept) >= wanted or count >= most:
             break
         count *= 3
-    kept = kept[: selection.max_det]
+    kept = kept[:wanted]
     return Found(*(column.cpu().numpy() for column in (boxes[point[kept]], scores[kept], classes[kept])))
 
 

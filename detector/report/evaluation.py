@@ -73,6 +73,16 @@ def describe(figures: Figures) -> str:
     return "\n\n".join([*map(to_text, figure_tables(figures).values()), "\n".join([*_facts(figures), *notes])])
 
 
+def report_files(out: Path, protocol: str, robustness: bool) -> list[Path]:
+    """What `write_report` will write."""
+    tables = ["per_class", "errors", "confusion"]
+    if protocol == "kitti":
+        tables.append("kitti")
+    if robustness:
+        tables.append("robustness")
+    return [out / "report.html", *(out / f"{name}.csv" for name in tables)]
+
+
 def write_report(
     out: Path, subject: str, split: Split, detections: Detections, figures: Figures, curves: Mapping[str, Curve]
 ) -> Path:

@@ -28,7 +28,7 @@ def save_figure(figure: Any, path: PathLike) -> None:
 
 
 def plot_training(history: Sequence[Mapping[str, float]], path: PathLike) -> None:
-    terms = [key.removeprefix("train/") for key in history[0] if key.startswith("train/")]
+    terms = [key.removeprefix("train/") for key in history[-1] if key.startswith("train/")]
     charts: dict[str, tuple[str, ...]] = {f"{term} loss": (f"train/{term}", f"val/{term}") for term in terms}
     charts |= {"mAP": ("val/map50", "val/map"), "at the best F1": ("val/precision", "val/recall")}
     charts["learning rate"] = ("lr",)
@@ -39,7 +39,7 @@ def plot_training(history: Sequence[Mapping[str, float]], path: PathLike) -> Non
         axes.set(title=title, xlabel="epoch", xlim=(0, history[-1]["epoch"] * 1.03))
         axes.legend()
     for axes, term in zip(panels, terms, strict=False):  # an early validation loss can be thousands of times larger
-        if 0 < (ceiling := 2 * max(row[f"train/{term}"] for row in history)) < axes.get_ylim()[1]:
+        if 0 < (ceiling := 2 * max(row[f"train/{term}"] for row in history if row["epoch"])) < axes.get_ylim()[1]:
             axes.set_ylim(0, ceiling)
     save_figure(figure, path)
 

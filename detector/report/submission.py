@@ -5,20 +5,17 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from detector.data.folders import stem
-from detector.errors import BadFile, UserError, check_name
-from detector.files import write_json
+from detector.errors import UserError, check_name
+from detector.files import replacing_folder, write_json
 from detector.records import Detections, Split
 
 _KITTI_ROW = "{} -1 -1 -10 {:.3f} {:.3f} {:.3f} {:.3f} -1 -1 -1 -1000 -1000 -1000 -10 {!r}\n"
 
 
 def results_path(format: str, out: Path) -> Path:
-    """The file or folder for a format, if it may be written."""
+    """The file or folder that a format is saved as."""
     check_name("format to save", format, ("coco", "voc", "kitti"))
-    path = out / ("detections.json" if format == "coco" else f"{format}_results")
-    if path.is_dir():  # files of an earlier split would be scored along with these
-        raise BadFile(path, "exists already; remove it, or choose another --out")
-    return path
+    return out / ("detections.json" if format == "coco" else f"{format}_results")
 
 
 def write_detections(format: str, out: Path, split: Split, split_name: str, detections: Detections) -> Path:
@@ -44,7 +41,7 @@ def write_detections(format: str, out: Path, split: Split, split_name: str, dete
     prefix = f"comp3_det_{re.sub('[^a-z]', '', split_name.lower()) or 'val'}_" if format == "voc" else ""
     if format == "voc" and (unfit := [name for name in split.classes if re.search(r'[/\\:*?"<>|\x00-\x1f]', name)]):
         raise UserError(f"VOC results are named after their classes, and '{unfit[0]}' cannot be a file's name.")
-    path.mkdir(parents=True)
-    for name in split.classes if format == "voc" else ids:
-        (path / f"{prefix}{name}.txt").write_text("".join(files[name]), encoding="utf-8")
+    with replacing_folder(path) as folder:  # whole, since files of an earlier split would be scored along with these
+        for name in split.classes if format == "voc" else ids:
+            (folder / f"{prefix}{name}.txt").write_text("".join(files[name]), encoding="utf-8")
     return path

@@ -7,6 +7,8 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from detector.text import one_line
+
 Rows = Sequence[Mapping[str, Any]]
 
 _LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "±": r"$\pm$"}
@@ -44,19 +46,21 @@ def to_text(rows: Rows) -> str:
     )
 
 
-def to_csv(rows: Rows) -> str:
-    def inert(value: Any) -> Any:
-        # A spreadsheet would run text that starts like a formula.
-        return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r")) else value
+def to_csv(rows: Rows, first: Sequence[str] = ()) -> str:
+    """The columns in `first` lead, and the others follow as they appear."""
 
-    header, text = columns(rows), io.StringIO()
+    def inert(value: Any) -> Any:
+        # A spreadsheet would run a cell that starts like a formula. In many countries a semicolon starts a cell too.
+        return re.sub(r'(^|;)(?=[\s"]*[=+\-@])', r"\1'", one_line(value)) if isinstance(value, str) else value
+
+    header, text = list(dict.fromkeys([*first, *columns(rows)])), io.StringIO()
     lines: list[list[Any]] = [header, *([row.get(key) for key in header] for row in rows)]
     csv.writer(text, lineterminator="\n").writerows([inert(value) for value in line] for line in lines)
     return text.getvalue()
 
 
 def markdown_text(text: str) -> str:
-    return re.sub(r"([\\|<>*_`\[\]&])", r"\\\1", " ".join(text.split()))
+    return re.sub(r"([\\|<>*_`\[\]&])", r"\\\1", one_line(" ".join(text.split())))
 
 
 def to_markdown(rows: Rows) -> str:
@@ -65,7 +69,7 @@ def to_markdown(rows: Rows) -> str:
 
 
 def to_latex(rows: Rows) -> str:
-    lines = grid(rows)
-    header, *body = (" & ".join(text.translate(str.maketrans(_LATEX)) for text in line) + r" \\" for line in lines)
+    lines, escapes = grid(rows), str.maketrans(_LATEX)
+    header, *body = (" & ".join(one_line(text).translate(escapes) for text in line) + r" \\" for line in lines)
     opening = rf"\begin{{tabular}}{{l{'r' * (len(lines[0]) - 1)}}}"
     return "\n".join([opening, r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}", ""])

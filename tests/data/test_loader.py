@@ -97,8 +97,28 @@ def test_which_boxes_survive():
     boxes += [Box("c", 200, 0, 200.5, 50), Box("c", 200, 0, 201, 50), Box("a", 0, 0, 50, 50, kind=Kind.CROWD)]
     planner = Planner(split_of([boxes]), np.array([[640, 480]]), load_config().augment)
     labels = planner._surviving_labels(np.array([0]), np.array([[[1.0, 0, -85], [0, 1, 0]]]), 320)
-    assert labels.boxes.tolist() == [[0, 0, 15, 100], [0, 0, 7, 100], [115, 0, 116, 50]]
-    assert labels.classes.tolist() == [0, 0, 2] and labels.ignore.tolist() == [False, True, False]
+    assert labels.boxes.tolist() == [[0, 0, 15, 100], [0, 0, 7, 100], [114.75, 0, 115.75, 50], [115, 0, 116, 50]]
+    assert labels.classes.tolist() == [0, 0, 2, 2] and labels.ignore.tolist() == [False, True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "expected"), [("default", [[9.6, 10, 10.6, 20], [20, 0, 30, 1], [63, 5, 64, 9]]), ("stock", [])]
+)
+def test_a_thin_box_is_widened_and_a_sliver_at_the_edge_is_not(recipe, expected):
+    wires = [Box("a", 100, 100, 102, 200), Box("a", 200, 0, 300, 2), Box("a", 638, 50, 640, 90)]
+    planner = Planner(
+        split_of([[*wires, Box("a", 635, 0, 665, 90)]]), np.array([[640, 480]]), load_config(recipe).augment
+    )
+    labels = planner._surviving_labels(np.array([0]), np.array([[[0.1, 0, 0], [0, 0.1, 0]]]), 64)
+    np.testing.assert_allclose(labels.boxes, np.reshape(expected, (-1, 4)), atol=1e-5)
+
+
+def test_the_closing_span_has_no_flips_and_true_colours():
+    planner = Planner(split_of([[]]), np.array([[64, 48]]), load_config([], ["augment.flip_vertical=0.5"]).augment)
+    for mosaic in (True, False):
+        plans = [planner.plan(0, 64, mosaic, np.random.default_rng(seed), flips=mosaic) for seed in range(30)]
+        assert any((plan.matrices[0].diagonal() < 0).any() for plan in plans) == mosaic
+        assert any(plan.gains.tolist() != [0, 1, 1] for plan in plans) == mosaic
 
 
 def test_colours_match_the_standard_library():

@@ -1,21 +1,29 @@
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image, ImageEnhance
 
+import detector
 from detector import UserError
 from detector.config import load_config
 from detector.data.dataset import Dataset
 from detector.data.duplicates import group_copies, signatures, similar_pairs
-from detector.data.splits import HOLDOUT, image_keys, scoring_split, training_data
+from detector.data.splits import HOLDOUT, Past, scoring_split, training_data
 from tests.helpers import picture, put, voc_xml, write_layout
 
 ONE = [("a", 16, 12, 48, 36)]
 
 
-def prepare(path, *overrides, seed=0):
-    return training_data(Dataset(path), load_config([], overrides).data, seed)
+def prepare(path, *overrides, seed=0, after=None):
+    past = Past(after.train_keys.content, after.val_keys.content[after.held_out]) if after else Past()
+    return training_data(Dataset(path), load_config([], overrides).data, seed, past)
+
+
+def names(split):
+    return {Path(file).name for file in split.images.file}
 
 
 def test_copies_are_grouped_and_other_pictures_are_not(tmp_path):
@@ -47,14 +55,98 @@ def test_the_search_finds_what_all_pairs_would():
     assert similar_pairs(signed).tolist() == [[index, 3900 + index] for index in range(100)]
 
 
-def test_a_dataset_with_no_validation_split_gets_a_seeded_one(tmp_path):
+def test_a_dataset_with_no_validation_split_has_a_part_set_aside(tmp_path):
     dataset = Dataset(write_layout(tmp_path / "set", "voc", ["a"], [ONE] * 10))
     data = prepare(dataset.path)
-    assert (len(data.train), len(data.val), data.val_name) == (8, 2, HOLDOUT)
-    keys = image_keys(data.val)
-    assert keys == image_keys(prepare(dataset.path).val) != image_keys(prepare(dataset.path, seed=1).val)
-    assert image_keys(scoring_split(dataset, None, HOLDOUT, keys)[1]) == keys
-    assert len(scoring_split(dataset, None)[1]) == len(scoring_split(dataset, "val", HOLDOUT, ["other.jpg 5"])[1]) == 10
+    assert 1 <= len(data.val) <= 4 and len(data.train) + len(data.val) == 10 and data.val_name == HOLDOUT
+    assert names(scoring_split(dataset, None, HOLDOUT, data.val_keys.content.tolist())[1]) == names(data.val)
+    assert len(scoring_split(dataset, None)[1]) == len(scoring_split(dataset, "val", HOLDOUT, [5])[1]) == 10
+
+
+def test_an_image_stays_on_its_side_whatever_the_seed_its_name_or_the_size_of_the_set(tmp_path):
+    small, large = (write_layout(tmp_path / str(count), "yolo", ["a"], [ONE] * count) for count in (100, 130))
+    before = names(prepare(small).val)
+    assert 10 <= len(before) <= 40 and before == {name for name in names(prepare(large, seed=1).val) if name < "100"}
+    for file in list(small.rglob("0*")):
+        file.rename(file.with_stem(f"x{file.stem[::-1]}"))
+    assert {f"{name[1:4][::-1]}.png" for name in names(prepare(small).val)} == before
+
+
+@pytest.mark.parametrize("count", range(2, 9))
+def test_going_on_never_validates_on_what_was_trained_on(tmp_path, count):
+    first = prepare(write_layout(tmp_path / "first", "yolo", ["a"], [ONE] * count))
+    second = prepare(
+        write_layout(tmp_path / "second", "yolo", ["a"], [ONE] * (count + 3)), "data.holdout=0.5", after=first
+    )
+    assert names(first.val) <= names(second.val) and not names(first.train) & names(second.val)
+
+
+def with_val(root, count, val):
+    write_layout(root, "voc", ["a"], [ONE] * count)
+    for split, ids in (("train", set(range(count)) - set(val)), ("val", val)):
+        put(root / f"ImageSets/Main/{split}.txt", "\n".join(f"{id:03}" for id in ids))
+    return root
+
+
+def test_validation_images_that_the_start_was_trained_on_are_left_out(tmp_path):
+    first = prepare(with_val(tmp_path / "first", 6, [4, 5]))
+    assert names(prepare(with_val(tmp_path / "second", 6, [3, 4]), after=first).val) == {"004.png"}
+    with pytest.raises(UserError, match="trained on every validation image"):
+        prepare(with_val(tmp_path / "third", 6, [0]), after=first)
+
+
+def test_a_renamed_copy_in_val_leaves_the_training_side(tmp_path):
+    images = with_val(tmp_path, 6, [4, 5]) / "JPEGImages"
+    shutil.copy(images / "001.png", images / "005.png")
+    data = prepare(tmp_path)
+    assert names(data.train) == {"000.png", "002.png", "003.png"} and len(data.val) == 2
+    assert [(Path(own.file).name, "copy" in own.kind) for own in data.problems] == [("001.png", True)]
+
+
+def test_evaluate_counts_renamed_copies_of_training_images(trained, tmp_path):
+    data = shutil.copytree(trained[1], tmp_path / "data", ignore=shutil.ignore_patterns("train*.*"))
+    shutil.copy(trained[1] / "images/train/train0003.jpg", data / "images/val/val0000.jpg")
+    assert "trained on 1 of these 16" in detector.evaluate(data, weights=trained[0])["notes"][0]
+
+
+def test_images_that_differ_in_one_corner_are_not_copies(tmp_path):
+    root = with_val(tmp_path, 2, [1])
+    for index in range(2):
+        (root / f"JPEGImages/00{index}.png").unlink()
+        image = Image.new("RGB", (300, 300))
+        image.putpixel((0, 0), (index, 0, 0))
+        put(root / f"JPEGImages/00{index}.bmp", image)
+        put(root / f"Annotations/00{index}.xml", voc_xml(ONE, (300, 300)))
+    assert len(prepare(root).train) == 1
+
+
+def test_frames_of_a_fixed_camera_are_split_in_runs(cli, tmp_path):
+    for index in range(40):
+        frame = picture()
+        frame.paste("red", (index, 20, index + 2, 22))
+        put(tmp_path / f"set/frame{index}.png", frame)
+        put(tmp_path / f"set/frame{index}.xml", voc_xml(ONE))
+    assert cli("split", "--data", tmp_path / "set", "--out", tmp_path / "lists")[0] == 0
+    parts = [Dataset(tmp_path / "lists").split(name) for name in ("train", "val", "test")]
+    held_out = prepare(tmp_path / "set").val
+    assert list(map(len, parts)) == [28, 4, 8] and 4 <= len(held_out) <= 16
+    for split in (*parts, held_out):
+        assert len({int(id.removeprefix("frame")) // 4 for id in split.images.id}) == len(split) / 4
+
+
+def test_a_source_with_no_validation_split_is_validated_too(cli, tmp_path):
+    with_val(tmp_path / "a", 4, [3])
+    write_layout(tmp_path / "b", "yolo", ["b"], [[("b", 1, 1, 30, 30)]] * 10, (48, 64))
+    for path in (put(tmp_path / "both.yaml", "sources: [a, b]"), [tmp_path / "a", tmp_path / "b"]):
+        data = prepare(path)
+        assert set(data.val.boxes.classes) == {0, 1} and len(data.train) + len(data.val) == 14
+        held_out = data.val_keys.content[data.held_out].tolist()
+        assert (
+            scoring_split(Dataset(path), "val", "val", held_out)[1].images.file.tolist()
+            == data.val.images.file.tolist()
+        )
+    code, text = cli("check-data", "--data", tmp_path / "a", "--data", tmp_path / "b")
+    assert code == 0 and "  a " in text and "  b " in text
 
 
 def test_splits_that_share_an_image_are_refused(tmp_path):
@@ -69,7 +161,11 @@ def test_repairs_apply_to_training_only(tmp_path):
     boxes = [*ONE, *ONE, ("a", 30, 30, 10, 10), ("a", 50, 40, 70, 60), ("a", 5, 5, 5, 9)]
     data = prepare(write_layout(tmp_path, "coco", ["a"], [boxes] * 5))
     assert data.train.boxes.xyxy[:3].tolist() == [[16, 12, 48, 36], [10, 10, 30, 30], [50, 40, 64, 48]]
-    assert (len(data.train.boxes.image), len(data.val.boxes.image), len(data.problems)) == (4 * 3, 5, 4 * 4)
+    assert (len(data.train.boxes.image), len(data.val.boxes.image), len(data.problems)) == (
+        3 * len(data.train),
+        5 * len(data.val),
+        4 * len(data.train),
+    )
 
 
 @pytest.mark.parametrize(

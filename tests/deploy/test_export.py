@@ -1,5 +1,6 @@
 import sys
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import cv2
 import numpy as np
@@ -9,6 +10,7 @@ import detector
 from detector.data.images import read_image
 from detector.deploy import exporters
 from detector.deploy.runtimes import OnnxRuntime
+from detector.model.fusing import fused
 from tests.helpers import ROOT, put
 
 PATHS = {"onnx": "model.onnx", "openvino": "folder", "pt2": "model.pt2", "tensorrt": "model.engine"}
@@ -82,7 +84,7 @@ def test_an_export_that_differs_is_not_moved_into_place(tmp_path, monkeypatch):
     monkeypatch.setattr(OnnxRuntime, "run", lambda self, images: [run(self, images)[0] + 1])
     earlier = put(tmp_path / "model.onnx", "earlier")
     with pytest.raises(detector.UserError, match="differs from PyTorch by 1 px"):
-        detector.export(FIXTURE, earlier, fixed=True)
+        detector.export(FIXTURE, earlier, fixed=True, overwrite=True)
     assert list(tmp_path.iterdir()) == [earlier] and earlier.read_text() == "earlier"
 
 
@@ -111,3 +113,30 @@ def test_tensorrt(trained, images, tmp_path):
     pytest.importorskip("tensorrt")
     path = detector.export(trained[0], tmp_path / PATHS["tensorrt"], "tensorrt")
     assert_same_boxes(detector.load(path)(images), detector.load(trained[0], device="cpu")(images), 0.5)
+
+
+@pytest.mark.parametrize(("format", "name"), [("onnx", "model.onnx"), ("openvino", "model.bin"), ("pt2", "model.pt2")])
+def test_an_earlier_export_is_not_replaced(tmp_path, format, name):
+    earlier = put(tmp_path / name, "earlier")
+    with pytest.raises(detector.UserError, match="--overwrite"):
+        detector.export(FIXTURE, tmp_path, format)
+    assert earlier.read_text() == "earlier"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("format", [None, "onnx", "openvino", "pt2"])
+def test_threads_can_share_a_model(trained, images, tmp_path, format):
+    model = detector.load(detector.export(trained[0], tmp_path, format) if format else trained[0], device="cpu")
+    with ThreadPoolExecutor(4) as pool:
+        assert_same_boxes(list(pool.map(model, images[:3] * 30)), [model(image) for image in images[:3]] * 30)
+
+
+def test_an_export_is_checked_against_the_unfused_model(trained, tmp_path, monkeypatch):
+    def wrongly_fused(model):
+        model = fused(model)
+        model.head.p3.box[1].conv.bias += 1
+        return model
+
+    monkeypatch.setattr("detector.engine.export.fused", wrongly_fused)
+    with pytest.raises(detector.UserError, match="differs from PyTorch"):
+        detector.export(trained[0], tmp_path, "pt2", fixed=True)

@@ -1,16 +1,19 @@
 import csv
 import json
 import shutil
+import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+import detector
+from detector import registry
 from detector.cli import main
 from detector.config import SHIPPED, load_config
 from detector.engine.checkpoint import load_checkpoint
 from detector.engine.study import load_study
-from tests.helpers import QUICK, put
+from tests.helpers import QUICK, ROOT, put
 
 STUDY = """
 recipe: default
@@ -30,20 +33,21 @@ def test_shipped_studies_have_distinct_valid_variants(path):
     assert len(set(configs)) == len(configs) > 1
 
 
+def in_this_process(command, **_):
+    code = int(any(map(main, json.loads(command[-1]))))
+    return SimpleNamespace(returncode=code, poll=lambda: code)
+
+
 @pytest.fixture
 def ablate(cli, few_shapes, tmp_path, monkeypatch):
     """Runs a study on a copy of the data. Its children run in this process, which is much quicker."""
     shutil.copytree(few_shapes, tmp_path / "data")
 
-    def child(command, **_):
-        code = int(any(map(main, json.loads(command[-1]))))
-        return SimpleNamespace(returncode=code, poll=lambda: code)
-
     def call(study, *words, real=False):
         place = ["--data", tmp_path / "data", "--out", tmp_path / "out", "--seeds", 1]
         with monkeypatch.context() as patch:
             if not real:
-                patch.setattr("detector.engine.ablate.Popen", child)
+                patch.setattr("detector.engine.ablate.Popen", in_this_process)
             return cli("ablate", put(tmp_path / "study.yaml", study), *place, *QUICK, *words)
 
     return call
@@ -121,3 +125,35 @@ def test_mistakes_are_refused_before_any_training(ablate, tmp_path, study, messa
 def test_other_results_are_never_overwritten(ablate, tmp_path):
     theirs = put(tmp_path / "out/results.csv", "mine")
     assert ablate(ONE)[0] == 2 and theirs.read_text() == "mine"
+
+
+def test_results_of_an_edited_plugin_are_not_reused(ablate, tmp_path, monkeypatch):
+    def with_plugin(helper, *words):
+        put(tmp_path / "mine/helper_of_plugin.py", helper)
+        for name in ("LOADED_PLUGINS", "PLUGIN_CODE"):  # as in a new process
+            monkeypatch.setattr(f"detector.registry.{name}", empty := type(getattr(registry, name))())
+            monkeypatch.setattr(f"detector.engine.ablate.{name}", empty)
+        sys.modules.pop("helper_of_plugin", None)
+        return ablate(ONE, "--plugin", plugin, "train.epochs=1", *words)
+
+    plugin = put(tmp_path / "mine/plugin.py", "import helper_of_plugin")
+    put(tmp_path / "mine/helper_of_plugin.py", "")
+    monkeypatch.syspath_prepend(tmp_path / "mine")
+    assert "training on" in with_plugin("x = 1")[1] and "training on" not in with_plugin("x = 1")[1]
+    code, text = with_plugin("x = 22")
+    assert code == 2 and "other code in its plugins" in text
+    assert "training on" in with_plugin("x = 22", "--overwrite")[1]
+    put(plugin, "import helper_of_plugin as renamed")
+    assert with_plugin("x = 22")[0] == 2
+
+
+def test_a_study_of_format_1_goes_on_under_its_own_recipe(cli, tmp_path, monkeypatch):
+    """These files stand for users' own. Never regenerate them: migrate."""
+    old = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "old")
+    monkeypatch.setattr("detector.engine.ablate.Popen", in_this_process)
+    code, text = cli("ablate", old / "study.yaml", "--data", old / "data", "--out", old / "study", "--seeds", 2)
+    assert code == 0 and "seed 0: training" not in text and results(old / "study")["plain", "mAP50"]["seeds"] == "2"
+    first, second = (load_checkpoint(path).config for path in sorted(old.glob("study/*/*/*/run/last.pt")))
+    assert (first.augment, first.data, first.train.ema_span) == (second.augment, second.data, second.train.ema_span)
+    figures = detector.evaluate(old / "data", weights=old / "study/data/plain/seed0/run/last.pt")
+    assert (figures["split"], figures["images"]) == ("holdout", 3)

@@ -38,7 +38,8 @@ def test_every_kind_of_piece_trains_resumes_and_scores(table, tmp_path):
     torch.testing.assert_close(
         *(torch.load(tmp_path / name / "last.pt")["weights"] for name in ("whole", "broken")), atol=0, rtol=0
     )
-    assert detector.evaluate(table, weights=tmp_path / "whole/best.pt")["images"] == 2
+    held_out = (tmp_path / "whole/holdout.txt").read_text().split()
+    assert detector.evaluate(table, weights=tmp_path / "whole/best.pt")["images"] == len(held_out)
 
 
 @pytest.mark.slow
@@ -56,3 +57,15 @@ def test_a_plugin_cannot_take_a_name_that_is_in_use(tmp_path):
     with pytest.raises(detector.UserError, match="registered twice"):
         load_plugins([put(tmp_path / "p.py", "from detector import register\nregister('iou', 'ciou')(lambda: 0)")])
     assert PIECES["iou"]["ciou"].__module__ == "detector.loss.iou"
+
+
+def test_loss_terms_of_one_name_are_logged_apart(few_shapes, tmp_path):
+    code = "from detector import register\n"
+    code += "for name in ('same', 'box', 'map'):\n"
+    code += (
+        "    register('loss_term', name)(lambda value: lambda predictions, *_: predictions.points.new_tensor(value))"
+    )
+    terms = "[{type: same, value: 1}, {type: same, value: 2}, {type: box, value: 3}, {type: map, value: 4}]"
+    overrides = [*QUICK, "train.epochs=1", f"loss.extra={terms}"]
+    row = detector.train(few_shapes, tmp_path / "run", overrides=overrides, plugins=[put(tmp_path / "terms.py", code)])
+    assert [row[f"val/{name}"] for name in ("same", "same_2", "box_2", "map_2")] == [1, 2, 3, 4] and row["val/map"] < 1

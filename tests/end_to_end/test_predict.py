@@ -58,8 +58,10 @@ def test_a_folder_with_a_broken_file_and_two_of_one_name(cli, trained, image, tm
         tmp_path / "in/out",
     )
     for copies in (3, 6):  # the second run neither reads nor overwrites the first one's pictures
+        (tmp_path / "r.json").unlink(missing_ok=True)
         code, text = cli(*words)
         assert code == 2 and "broken.png" in text and len(list((tmp_path / "in/out").rglob("*.*"))) == copies
+    assert cli(*words, "--overwrite")[0] == 2 and len(list((tmp_path / "in/out").rglob("*.*"))) == 6
     entries = json.loads((tmp_path / "r.json").read_text())
     assert {entry["image"] for entry in entries} == {"a/x.jpg", "b/x.jpg", "图 1.JPG"}
     assert entries[0] == {"image": "a/x.jpg", **next(iter(detector.load(trained[0])(image)))}
@@ -67,12 +69,19 @@ def test_a_folder_with_a_broken_file_and_two_of_one_name(cli, trained, image, tm
     assert (tmp_path / "in/a/x.jpg").read_bytes() == image.read_bytes()
 
 
-def test_json_never_replaces_a_file_that_is_not_a_result(cli, trained, image, tmp_path):
-    labels = put(tmp_path / "labels.json", '{"images": []}')
-    assert (
-        cli("predict", "--weights", trained[0], image, "--json", labels)[0] == 2
-        and labels.read_text() == '{"images": []}'
-    )
+def test_every_confident_box_is_returned(trained):
+    files = sorted((trained[1] / "images/train").iterdir())[:196]
+    sheet = np.vstack([np.hstack([read_image(file) for file in files[row : row + 14]]) for row in range(0, 196, 14)])
+    everything, capped = (detector.load(trained[0], imgsz=14 * 128, **own)(sheet) for own in ({}, {"max_det": 300}))
+    assert len(everything) > 400 and np.array_equal(everything.boxes[:300], capped.boxes)
+
+
+def test_unlabelled_photos_are_saved_with_the_models_classes(trained, image, tmp_path):
+    put(tmp_path / "photos/images/a.jpg", image.read_bytes())
+    put(tmp_path / "photos/data.yaml", "val: images")
+    detector.evaluate(tmp_path / "photos", weights=trained[0], out=tmp_path / "out", save="coco")
+    saved = [entry for entry in json.loads((tmp_path / "out/detections.json").read_text()) if entry["score"] > 0.25]
+    assert [entry["category_id"] for entry in saved] == detector.load(trained[0])(image).classes.tolist() != []
 
 
 @pytest.mark.parametrize("frames", [12, 5])

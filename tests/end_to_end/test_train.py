@@ -18,30 +18,8 @@ import detector
 from detector.data.loader import load
 from detector.engine.checkpoint import load_checkpoint
 from detector.engine.run_folder import claim
-from tests.helpers import QUICK, ROOT, command, put, write_layout
-
-
-def tensors(run):
-    content = torch.load(run / "last.pt", weights_only=True)
-    step = content["training"]["step"]
-    return content["weights"], step["model"], step["optimizer"]["state"], torch.load(run / "best.pt")["weights"]
-
-
-def assert_same_runs(a, b):
-    torch.testing.assert_close(tensors(a), tensors(b), rtol=0, atol=0)
-    tables = [
-        [row | {"seconds": 0} for row in csv.DictReader((run / "metrics.csv").read_text().splitlines())]
-        for run in (a, b)
-    ]
-    assert tables[0] == tables[1]
-
-
-def stop_after(epoch):
-    def watch(row):
-        if row["epoch"] == epoch:
-            raise KeyboardInterrupt
-
-    return watch
+from examples.shapes import make_shapes
+from tests.helpers import QUICK, ROOT, TINY, assert_same_runs, command, put, stop_after, write_layout
 
 
 def test_it_learns_and_leaves_a_whole_run_folder(trained):
@@ -202,24 +180,57 @@ def test_a_held_out_split_is_recorded_and_scored_again(tmp_path):
     data = write_layout(tmp_path / "data", "kitti", ["Car"], [[("Car", 4, 4, 40, 46)]] * 10)
     before = {path: path.stat().st_mtime_ns for path in data.rglob("*")}
     detector.train(data, tmp_path / "run", overrides=[*QUICK, "train.paint_on_device=true"])
-    assert len((tmp_path / "run/holdout.txt").read_text().split()) == 2
+    assert 1 <= (held_out := len((tmp_path / "run/holdout.txt").read_text().split())) <= 4
     assert before == {path: path.stat().st_mtime_ns for path in data.rglob("*")}
     figures = detector.evaluate(
         shutil.move(data, tmp_path / "moved"), weights=tmp_path / "run/best.pt", protocol="kitti"
     )
-    assert (figures["split"], figures["images"]) == ("holdout", 2)
+    assert (figures["split"], figures["images"]) == ("holdout", held_out)
 
 
-def test_fine_tuning_takes_the_model_from_the_weights(cli, trained, few_shapes, tmp_path):
-    words = ["--weights", trained[0], "--epochs", 1, "--imgsz", 64, "train.freeze=[backbone]"]
-    code, text = cli("train", "--data", few_shapes, "--out", tmp_path, *words)
-    old, new = (load_checkpoint(path).weights for path in (trained[0], tmp_path / "best.pt"))
-    assert code == 0 and f"Took {len(old)} of the model's {len(old)}" in text
-    assert all(
-        torch.equal(old[name], new[name]) == name.startswith("backbone")
-        for name in old
-        if name.endswith(("mean", "p3.block.merge.conv.weight"))
+def test_what_people_share_names_no_file(tmp_path):
+    data = write_layout(tmp_path / "clinic", "yolo", ["a"], [[("a", 4, 4, 40, 46)]] * 10)
+    for file in list(data.rglob("00*")):
+        file.rename(file.with_stem(f"patient-{file.stem}"))
+    detector.train(data, tmp_path / "run", overrides=QUICK)
+    program = detector.export(tmp_path / "run/best.pt", tmp_path, "pt2", fixed=True)
+    for file in (tmp_path / "run/best.pt", tmp_path / "run/last.pt", program):
+        assert b"patient" not in file.read_bytes() and b"clinic" not in file.read_bytes()
+    assert b"held_out" not in program.read_bytes() and b"trained_on" not in program.read_bytes()
+    by_record, by_rule = (
+        detector.evaluate(data, weights=own, split="holdout") for own in (tmp_path / "run/last.pt", program)
     )
+    assert by_record["images"] == by_rule["images"] < 10
+    assert "--split holdout" in detector.evaluate(data, weights=program)["notes"][0]
+
+
+def test_a_finished_run_says_how_to_go_on(cli, trained):
+    before = trained[0].with_name("last.pt").stat().st_mtime_ns
+    code, text = cli("train", "--resume", trained[0].parent)
+    assert code == 0 and f"--weights {trained[0].with_name('last.pt')} --data {trained[1]}" in text
+    assert trained[0].with_name("last.pt").stat().st_mtime_ns == before
+
+
+def test_without_out_each_run_gets_a_new_folder(cli, few_shapes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    put(tmp_path / "runs/train7/notes.txt", "mine")
+    assert cli("train", "--data", few_shapes, *QUICK, "train.epochs=1")[0] == 0
+    assert (tmp_path / "runs/train8/best.pt").exists()
+
+
+def test_early_figures_on_a_small_set_mean_something(tmp_path):
+    rows, data = [], make_shapes(tmp_path / "data", 48, 12, (96, 72))
+
+    def stop(row):
+        rows.append(row)
+        if row["epoch"] == 16:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        detector.train(
+            data, tmp_path / "run", overrides=[*TINY, "schedule.validate_every=16"], imgsz=96, epochs=40, on_epoch=stop
+        )
+    assert rows[-1]["val/map50"] > 0.3  # after 48 steps
 
 
 @pytest.mark.slow

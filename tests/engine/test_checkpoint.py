@@ -80,4 +80,6 @@ def test_format_1_opens_whole_and_resumes(tmp_path):
     )
     detector.resume(run, data=FIXTURE / "data")
     assert load_checkpoint(run / "last.pt").epoch == 32 and len((run / "metrics.csv").read_text().splitlines()) == 33
+    resumed = load_checkpoint(run / "last.pt").config
+    assert (resumed.train.norm_momentum, resumed.train.ema_span, resumed.schedule.flips_off) == (0.1, 0, "0")
     detector.train(FIXTURE / "data", tmp_path / "again", run / "config.yaml", weights=run / "best.pt", epochs=1)

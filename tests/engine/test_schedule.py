@@ -16,6 +16,12 @@ def test_shares_scale_with_the_run():
     requests = [Schedule(load_config([], overrides), 5).request(epoch, 0) for epoch in range(8)]
     assert [own.size for own in requests] == [224] * 4 + [256] * 2 + [320] * 2
     assert [own.mosaic for own in requests] == [True] * 6 + [False] * 2
+    assert [own.flips for own in requests] == [True] * 4 + [False] * 4
+
+
+@pytest.mark.parametrize(("epochs", "share"), [(20, 0.5), (100, 0.2)])
+def test_a_span_of_two_is_the_longer(epochs, share):
+    assert Schedule(load_config([], [f"train.epochs={epochs}"]), 5).share("20% or 10") == share
 
 
 def test_a_timed_schedule_spreads_what_is_left_over_the_time_left(monkeypatch):

@@ -121,6 +121,17 @@ def test_ema_by_hand(batches):
     torch.testing.assert_close(flat(step.ema.model), expected)
 
 
+def test_the_average_reaches_back_a_share_of_the_run(batches):
+    step = make_step("train.ema_span=0.5")
+    expected = None
+    for batch, share in zip(batches, (1, 1 / 1.5, 1 / 2, 1 / 2.5), strict=False):
+        step(batch, 1.0)
+        live = torch.cat([flat(step.model), step.model.backbone.stem.norm.running_var])
+        expected = live if expected is None else torch.lerp(expected, live, share)
+    averaged = torch.cat([flat(step.ema.model), step.ema.model.backbone.stem.norm.running_var])
+    torch.testing.assert_close(averaged, expected, atol=1e-3, rtol=1e-3)
+
+
 @pytest.mark.parametrize("shape", [(2, 16, 64), (2, 64, 16)])
 def test_orthogonalising_keeps_the_directions_and_evens_the_lengths(shape):
     matrices = torch.randn(shape)

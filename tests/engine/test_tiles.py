@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from detector.engine.tiles import merge_views, tile_windows
+from detector.boxes import BoxPair
+from detector.engine.tiles import _centres_inside, merge_views, tile_windows
 from detector.model.postprocess import Found
 
 
@@ -29,3 +30,32 @@ def test_a_perfect_detectors_pieces_merge_into_the_objects(seed, whole_view_sees
     merged = merge_views(views, windows)
     assert len(merged.boxes) == 20
     assert np.abs(merged.boxes[:, None] - objects).max(2).min(0).max() < 4
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_search_for_centres_finds_what_a_double_loop_does(seed):
+    rng = np.random.default_rng(seed)
+    corners = rng.integers(-20, 200, (2, 120, 2))
+    boxes, others = np.concatenate([corners, corners + rng.choice([1, 4, 10, 90], (2, 120, 2))], 2).astype(float)
+    expected = [
+        (i, j)
+        for i, (x1, y1, x2, y2) in enumerate(boxes)
+        for j, (a, b, c, d) in enumerate(others)
+        if x1 <= (a + c) / 2 <= x2 and y1 <= (b + d) / 2 <= y2
+    ]
+    assert sorted(zip(*_centres_inside(boxes, others), strict=True)) == expected != []
+
+
+def test_the_pairs_compared_grow_in_proportion_to_the_picture(monkeypatch):
+    compared = []
+    monkeypatch.setattr("detector.engine.tiles.BoxPair", lambda a, b: compared.append(1 + len(a)) or BoxPair(a, b))
+
+    def work(side):
+        compared.clear()
+        corners = np.mgrid[2:120:12, 2:120:12].reshape(2, -1).T
+        tile = Found(np.c_[corners, corners + 8.0], np.ones(100), np.zeros(100, int))
+        windows = tile_windows(side, side, 128)
+        merge_views([Found(*(column[:0] for column in tile)), *[tile] * (len(windows) - 1)], windows)
+        return sum(compared) / len(windows)
+
+    assert work(128 + 96 * 15) < 1.5 * work(128 + 96 * 3)

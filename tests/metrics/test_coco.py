@@ -107,13 +107,14 @@ def test_dont_care_excuses_every_class():
     )
 
 
-def test_more_objects_than_the_cap_is_said():
+def test_the_cap_follows_crowded_images_and_is_stated():
     boxes = [Box("b", 4 * i, 0, 4 * i + 3, 3) for i in range(150)]
     split, found = split_of([[], boxes]), detections_of([(1, 1, 0.5, box[1:5]) for box in boxes])
-    capped, whole = score(split, found), score(split, found, max_det=150)
+    capped, whole = score(split, found, max_det=100), score(split, found)
     assert capped.figures["map"] == pytest.approx(67 / 101) and "1 images hold more than 100" in capped.notes[0]
-    assert whole.figures["map"] == 1 and not whole.notes
-    assert "2 images hold" in score(split_of([boxes, boxes]), found).notes[0]
+    assert (whole.figures["map"], whole.figures["max_det"]) == (1, 450) and "450 detections" in whole.notes[0]
+    assert "2 images hold" in score(split_of([boxes, boxes]), found, max_det=100).notes[0]
+    assert score(split_of([[], boxes[:100]]), found).figures["max_det"] == 100
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """What every registered piece of a model must do. A new piece is tested here by being registered."""
 
-import copy
-
 import pytest
 import torch
 
@@ -11,7 +9,7 @@ from detector.deploy import exporters
 from detector.deploy.graph import Exportable
 from detector.deploy.info import ModelInfo
 from detector.deploy.runtimes import open_exported
-from detector.model import Detector
+from detector.model import Detector, fusing
 from detector.model.packed import for_inference
 from detector.registry import PIECES, load_plugins
 from tests.helpers import ROOT, TINY
@@ -54,7 +52,7 @@ def test_shapes_and_a_gradient_for_every_parameter(piece, precision):
 @every_piece
 def test_fusing_changes_nothing(piece):
     model, images = build(piece).eval(), torch.rand(1, 3, 64, 32)
-    fused = copy.deepcopy(model).fuse()
+    fused = fusing.fused(model)
     packed = for_inference(model, torch.device("cpu"))
     torch.testing.assert_close(decode(packed(images)), decode(model(images)), atol=1e-3, rtol=1e-4)
     torch.testing.assert_close(decode(fused(images)), decode(model(images)), atol=1e-3, rtol=1e-4)
@@ -75,8 +73,8 @@ def test_it_compiles_as_one_graph(piece):
 @every_piece
 def test_it_exports_to_standard_onnx(piece, tmp_path):
     onnx = pytest.importorskip("onnx")
-    graph, info, path = Exportable(build(piece)), ModelInfo(["a", "b", "c"], [64, 64]), tmp_path / "model.onnx"
-    exporters.write_onnx(exporters.trace(graph, info), info, path)
+    model, info, path = build(piece), ModelInfo(["a", "b", "c"], [64, 64]), tmp_path / "model.onnx"
+    exporters.write_onnx(exporters.trace(Exportable(fusing.fused(model)), info), info, path)
     assert {node.domain for node in onnx.load(path).graph.node} == {""}
     batches = [torch.randint(256, shape, dtype=torch.uint8) for shape in ((3, 32, 128, 3), (1, 96, 64, 3))]
-    assert exporters.verify(open_exported(path, "cpu"), graph, batches, half=False) < 0.01
+    assert exporters.verify(open_exported(path, "cpu"), Exportable(model), batches, half=False) < 0.01

@@ -5,7 +5,7 @@ from detector import UserError
 from detector.config import load_config
 from detector.model import Detector
 from detector.model.cost import stage_costs
-from detector.model.transfer import freeze, transfer
+from detector.model.freezing import freeze
 
 DFL_CONSTANTS = 16  # the published counts include them
 
@@ -62,21 +62,6 @@ def test_costs_by_hand():
     offsets, sampling = 2 * 9 * 128 * 27, 8 * 9 * 128
     extra = deformable["backbone.p5"]["gflops"] - costs["backbone.p5"]["gflops"]
     assert extra == pytest.approx(2 * 20 * 20 * (offsets + sampling) / 1e9)
-
-
-def test_adding_p2_keeps_the_backbone_and_every_old_neck_node():
-    old, new = build("yolov8n"), build("yolov8n-p2")
-    report = transfer(new, ["a"], old.state_dict(), ["a"])
-    for name, tensor in old.state_dict().items():
-        assert name.startswith("head") or torch.equal(new.state_dict()[name], tensor)
-    assert "neck.top_down.p2" in str(report) and not any(name.startswith("backbone") for name in report.fresh)
-
-
-def test_class_outputs_are_carried_over_by_name():
-    old, new = build(classes=2), build(classes=3)
-    report = transfer(new, ["dog", "bird", "cat"], old.state_dict(), ["cat", "dog"])
-    assert torch.equal(new.head.p4.classes[2].weight[[2, 0]], old.head.p4.classes[2].weight)
-    assert report.classes == ["dog", "cat"]
 
 
 def test_freezing_fixes_weights_and_statistics():

@@ -3,14 +3,15 @@ import torch
 
 from detector.boxes import decode
 from detector.config import load_config
-from detector.model import Detector
+from detector.model import build_model
+from detector.model.fusing import fused
 from detector.model.postprocess import Selection, select
 from detector.model.sparse import candidates
 from tests.helpers import TINY, iou
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize(("multi_label", "max_det"), [(False, 300), (True, 300), (True, 12)])
+@pytest.mark.parametrize(("multi_label", "max_det"), [(False, 300), (True, 300), (True, 12), (True, None)])
 def test_selection_equals_a_naive_loop(seed, multi_label, max_det):
     torch.manual_seed(seed)
     corners, scores = torch.rand(150, 2) * 25 - 10, torch.rand(150, 3)
@@ -37,12 +38,17 @@ def test_nothing_passes():
 
 @torch.no_grad()
 @pytest.mark.parametrize("share", [0, 0.05, 0.9])
-def test_boxes_computed_at_few_points_equal_the_dense_ones(share):
-    model, images = Detector(load_config(["yolov8n-p2"], TINY).model, 2), torch.rand(2, 3, 64, 96)
+@pytest.mark.parametrize("added", [[], [2, 1]], ids=str)
+def test_boxes_computed_at_few_points_equal_the_dense_ones(share, added):
+    config = load_config(["yolov8n-p2"], [*TINY, f"model.added_classes={added}"])
+    model, images = build_model(config.model, 2 + sum(added)), torch.rand(2, 3, 64, 96)
+    for parameter in model.parameters():
+        parameter += 0.05 * torch.randn_like(parameter)  # a side branch starts out correcting nothing
     for module in model.modules():
         module.momentum = 1.0  # real statistics, so that points differ
     model(images)
-    boxes, scores = decode(model.fuse()(images))
+    model = fused(model)
+    boxes, scores = decode(model(images))
     threshold = float(scores.amax(2).quantile(1 - share)) * 1.00001
     for (own_boxes, own_scores), *dense in zip(candidates(model, images, threshold), boxes, scores, strict=True):
         passing = dense[1].amax(1) > threshold

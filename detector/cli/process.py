@@ -1,0 +1,55 @@
+"""Settings of the whole process. The command line owns its process; the library leaves its host's alone."""
+
+import ctypes
+import io
+import logging
+import os
+import platform
+import signal
+import sys
+import threading
+import warnings
+
+from detector import log
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MMAP_THRESHOLDS = (256 << 20, 32 << 20)  # glibc 2.34 and older refuse anything above the second
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which ends a command as tidily as Ctrl-C does."""
+
+
+def set_up_process() -> None:
+    os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")  # we report unreadable files ourselves
+    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")
+    warnings.filterwarnings("ignore", "Image size .* decompression bomb")  # we have a limit of our own
+    _log_to_console()
+    keep_freed_memory()
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, _terminate)
+
+
+def keep_freed_memory() -> None:
+    """Ask glibc to reuse large blocks. Otherwise each step maps its activations afresh, a page fault at a time."""
+    if platform.libc_ver()[0] != "glibc":
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    # Setting the trim threshold stops glibc from raising the other by itself, so it must not be set alone.
+    if any(mallopt(_M_MMAP_THRESHOLD, threshold) for threshold in _MMAP_THRESHOLDS):
+        mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
+
+
+def _log_to_console() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a class name's letters
+    progress, problems = logging.StreamHandler(sys.stdout), logging.StreamHandler(sys.stderr)
+    progress.addFilter(lambda record: record.levelno < logging.WARNING)
+    problems.setLevel(logging.WARNING)
+    log.handlers, log.propagate = [progress, problems], False
+    log.setLevel(logging.INFO)
+    logging.getLogger("timm").setLevel(logging.ERROR)  # it warns that a backbone has no use for the classifier
+
+
+def _terminate(*_: object) -> None:
+    raise Terminated

@@ -1,0 +1,31 @@
+"""Weights named by a URL, fetched once into the user's cache."""
+
+import hashlib
+import http.client
+import re
+import urllib.request
+import zipfile
+from pathlib import Path
+
+from detector import log
+from detector.errors import BadFile
+from detector.files import PathLike, cache_folder, replacing
+
+
+def local_file(weights: PathLike) -> Path:
+    """The file itself, or the cached copy of what an http or https URL holds."""
+    if not isinstance(weights, str) or not re.match("https?://", weights, re.IGNORECASE):
+        return Path(weights)
+    # The whole URL names the copy, since many files are called best.pt.
+    path = cache_folder() / "weights" / f"{hashlib.sha256(weights.encode()).hexdigest()[:32]}.pt"
+    if not path.exists():
+        shown = weights.partition("?")[0]  # what follows may be a key
+        log.info("Downloading %s to %s", shown, path)
+        try:
+            with replacing(path) as scratch:
+                urllib.request.urlretrieve(weights, scratch)
+                if not zipfile.is_zipfile(scratch):  # a page that asks to log in must not stay in the cache
+                    raise BadFile(shown, "is not a checkpoint. Give the link that downloads the file itself.")
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise BadFile(shown, f"could not be downloaded: {error}") from error
+    return path

@@ -1,0 +1,1 @@
+"""Starting from trained weights: what is carried over, and how far it may then move."""

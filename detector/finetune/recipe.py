@@ -1,0 +1,40 @@
+"""What changes in the default recipe when a run starts from weights. docs/fine-tuning.md gives the reasons."""
+
+from typing import Any
+
+from detector.schema import FinetuneConfig
+
+LEAST_RATE, MOST_RATE = 0.01, 0.2
+USUAL_RATE = 0.1  # where there is nothing to measure, and the least that a dataset of new classes gets
+_RATE_PER_AGREEMENT = 0.3
+_GENTLE_RATE = 0.05  # up to this, the weights know the data, and the run only adjusts them
+_GENTLE_MEMORY = 3  # epochs
+_FEW_IMAGES = 2000
+
+
+def rate_for(agreement: float, new_share: float) -> float:
+    """`agreement` is that of the gradients, and `new_share` the share of the boxes whose class is new."""
+    rate = max(_RATE_PER_AGREEMENT * agreement, USUAL_RATE * new_share, LEAST_RATE)
+    return round(min(rate, MOST_RATE), 3)
+
+
+def complete(settings: FinetuneConfig, rate: float) -> None:
+    """Fill in what the user left open."""
+    gentle = rate <= _GENTLE_RATE
+    settings.rate = rate
+    if settings.keep_statistics is None:
+        settings.keep_statistics = gentle
+    if settings.memory is None:
+        settings.memory = _GENTLE_MEMORY if gentle else 0
+
+
+def defaults(rate: float, images: int, processes: int) -> dict[str, Any]:
+    """A layer of config that goes under the user's own files and flags."""
+    # Trained weights learn real pictures in a few epochs. Altered ones only pay in a run that is longer than that.
+    schedule: dict[str, Any] = {"sizes": [1.0], "mosaic_off": "20% or 10", "flips_off": "50% or 10"}
+    if rate <= _GENTLE_RATE:
+        schedule |= {"mosaic_off": "100%", "flips_off": "100%"}
+    layer = {"schedule": schedule, "augment": {"closing": {"scale": 0.5}}}
+    if images < _FEW_IMAGES and processes == 1:
+        layer["train"] = {"batch": 8}  # twice the steps
+    return layer

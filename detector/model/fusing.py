@@ -1,0 +1,42 @@
+"""Folding batch norms away for inference, and checking that the model still computes the same."""
+
+import copy
+import inspect
+
+import torch
+from torch import nn
+
+from detector import log
+from detector.model.network import Detector
+
+_TOLERANCE = 1e-3  # of the largest logit; rounding stays a hundred times below it
+
+
+def fused(model: Detector) -> Detector:
+    """A copy on the CPU, for inference only, in which every module with a `fuse()` method has run it."""
+    plain = copy.deepcopy(model).cpu().eval().requires_grad_(False)
+    folded = copy.deepcopy(plain)
+    for module in list(folded.modules()):
+        if _can_fuse(module):
+            module.fuse()  # type: ignore[operator]
+    folded.eval().requires_grad_(False)
+    # A block may reach inside one of its layers, or bring a `fuse` of its own that is wrong.
+    if not _agree(plain, folded):
+        log.warning("Fusing would change this model's output, so it runs unfused.")
+        return plain
+    return folded
+
+
+def _can_fuse(module: nn.Module) -> bool:
+    """`fuse` is also a natural name for a layer, or for a method that joins feature maps."""
+    method = getattr(module, "fuse", None)
+    if not inspect.ismethod(method):
+        return False
+    return all(argument.default is not argument.empty for argument in inspect.signature(method).parameters.values())
+
+
+@torch.no_grad()
+def _agree(plain: Detector, folded: Detector) -> bool:
+    images = torch.rand(1, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+    pairs = zip(plain(images), folded(images), strict=True)
+    return not any((found - expected).abs().max() > _TOLERANCE * expected.abs().max() for expected, found in pairs)
