@@ -12,7 +12,7 @@ import yaml
 
 from benchmarks.accuracy import DEFAULTS, TUNED, our_detections, peer_detections, peer_training, whole_minutes
 from benchmarks.common import Bench, Row, pycocotools_ap, write_yolo
-from benchmarks.lanes import on_one_core_each, remembered
+from benchmarks.lanes import code_digest, on_one_core_each, remembered
 from detector.data.dataset import Dataset
 from detector.records import Split
 
@@ -34,7 +34,7 @@ Result = dict[str, float]  # seconds, and the AP of `best` and `last`
 
 
 class _Runs:
-    """Trains and scores either side. Results are kept in the benchmark's `finetuning` folder."""
+    """Trains and scores either side. Results are kept for as long as the code is unchanged."""
 
     def __init__(self, bench: Bench, *names: str) -> None:
         self.bench, self.weights = bench, bench.data / "weights/ultralytics-yolov8n-coco.pt"
@@ -78,8 +78,9 @@ class _Runs:
         return [partial(self.ours, name, seed, *flags, from_coco=from_coco) for seed in SEEDS]
 
     def _place(self, name: str) -> Path:
-        (self.bench.out / "finetuning").mkdir(parents=True, exist_ok=True)
-        return self.bench.out / "finetuning" / name
+        folder = self.bench.out / f"finetuning-{code_digest()}"
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder / name
 
 
 def _write_set(bench: Bench, name: str) -> Path:

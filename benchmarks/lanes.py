@@ -1,13 +1,16 @@
 """Running whole commands side by side, one on each core, and keeping each result so that a long table can resume."""
 
+import hashlib
 import json
 import os
 import queue
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from benchmarks.common import ROOT
 from detector.files import write_json
 
 Job = Callable[[], Any]
@@ -38,3 +41,10 @@ def remembered(file: Path, job: Job) -> Any:
         write_json(file, job())
         print(file.stem, json.dumps(json.loads(file.read_text())), flush=True)
     return json.loads(file.read_text())
+
+
+@cache
+def code_digest() -> str:
+    """Changes with the package and its configs, so that a result of other code is never shown."""
+    files = sorted([*ROOT.glob("detector/**/*.py"), *ROOT.glob("configs/**/*.yaml")])
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]

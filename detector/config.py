@@ -35,10 +35,16 @@ def load_config(names: Paths = (), overrides: Iterable[str] = (), defaults: Mapp
     base = dict(layer for path in (BASE_MODEL, BASE_RECIPE) for layer in _layers(path))
     base[BASE_RECIPE] = merge(base[BASE_RECIPE], {key: own for key, own in defaults.items() if key != "model"})
     applied, reached = [*base.values(), {"model": defaults.get("model", {})}], set(base)
-    for *parents, (path, content) in named:
-        applied += [own for parent, own in dict(parents).items() if parent not in reached]
+    for layers in named:
+        for path, content in layers[:-1]:  # the files that it extends
+            if path not in reached:
+                applied.append(content)
+            reached.add(path)
+        path, content = layers[-1]
+        if path == BASE_MODEL:  # it lists no slots, so merging alone would leave an earlier file's blocks in place
+            applied.append({"model": dict.fromkeys(content["model"])})
         applied.append(base.get(path, content))
-        reached |= {path, *dict(parents)}
+        reached.add(path)
     return config_from_dict(reduce(merge, [*applied, *map(_parse_override, overrides)]))
 
 

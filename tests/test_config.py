@@ -70,7 +70,7 @@ def test_the_later_of_two_files_wins(tmp_path):
     assert load_config(["yolov8s", "yolov8n"]) == load_config(["yolov8n"])
     assert load_config(["stock", "default"]) == load_config()
     assert load_config(["yolov8s", "yolov8m", "yolov8s"]) == load_config(["yolov8s"])
-    assert load_config(["enhanced", "lsod", "stock"]).schedule.validate_every == 1
+    assert load_config(["enhanced-yolov8n", "lsod-yolov8n", "yolov8n"]) == load_config()
 
 
 def test_defaults_lie_under_the_users_files_and_flags():

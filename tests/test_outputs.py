@@ -63,6 +63,7 @@ def test_a_result_is_replaced_only_with_overwrite(cli, data, tmp_path, monkeypat
         "evaluate --detections rep/detections.json --data merged.yaml --json set/annotations/instances_train2017.json",
         "evaluate --detections rep/detections.json --data set --out new --save coco --json new/detections.json",
         "check-data --data merged.yaml --json set/train2017/000.png",
+        "check-data --data set --json set/annotations/instances_train2017.json",
         "summary --config mine.yaml --json mine.yaml",
         "predict --weights WEIGHTS set/train2017 --json set/train2017/001.png",
     ],

@@ -2,6 +2,7 @@ title: Enhanced YOLOv8n, Table 9, each change alone on VOC
 recipe: recipes/enhanced
 variants:
   YOLOv8n:
+    config: yolov8n
     published: {precision: 82.4, recall: 75.9, map50: 83.6, map: 63.5, parameters: 3.20, gflops: 8.9}
   P2:
     config: yolov8n-p2

@@ -3,6 +3,7 @@ recipe: recipes/enhanced
 classes: [boat, bottle, pottedplant]
 variants:
   YOLOv8n:
+    config: yolov8n
     published:
       {boat.map50: 75.1, bottle.map50: 73.7, pottedplant.map50: 58.3,
        boat.map: 49.5, bottle.map: 50.7, pottedplant.map: 32.8,

@@ -2,6 +2,7 @@ title: LSOD-YOLOv8, Table 2, where LAWDS goes
 recipe: recipes/lsod
 variants:
   YOLOv8n:
+    config: yolov8n
     published: {precision: 84.9, recall: 80.3, map50: 82.9, map: 51.3, parameters: 3.011, gflops: 8.2}
   LAWDS everywhere:
     config: yolov8n-lawds-all

@@ -2,6 +2,7 @@ title: LSOD-YOLOv8, Table 4, each combination of its three changes
 recipe: recipes/lsod
 variants:
   YOLOv8n:
+    config: yolov8n
     published: {precision: 84.9, recall: 80.3, map50: 82.9, map: 51.3, parameters: 3.011}
   LAWDS:
     config: yolov8n-lawds-backbone
@@ -10,6 +11,7 @@ variants:
     config: yolov8n-p2-lscsbd
     published: {precision: 86.7, recall: 79.9, map50: 84.8, map: 53.8, parameters: 2.927}
   WIMIoU:
+    config: yolov8n
     overrides: [loss.iou=wimiou]
     published: {precision: 87.7, recall: 79.9, map50: 84.1, map: 51.6, parameters: 3.011}
   LAWDS + P2-LSCSBD:

@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
@@ -28,15 +30,22 @@ class Conv(nn.Module):
         """Whether it computes what this file says. A subclass or a plugin may have made it something else."""
         return runs_as(self, Conv, ("forward", "convolve")) and is_exactly(self.conv, nn.Conv2d)
 
-    def fuse(self) -> None:
-        """Fold the batch norm into the convolution, for inference."""
-        if self.is_unchanged():
-            self._fold_norm()
+    def is_foldable(self) -> bool:
+        """Whether the input of its norm is known to be linear in the kernel."""
+        return self.is_unchanged()
 
-    def _fold_norm(self) -> None:
+    def fold_norm(self) -> None:
+        """Fold the batch norm into the convolution, for inference."""
         norm = self.norm
-        if isinstance(norm, nn.BatchNorm2d) and is_exactly(norm, nn.BatchNorm2d) and norm.track_running_stats:
+        if not self.is_foldable() or not is_exactly(norm, nn.BatchNorm2d):
+            return
+        if isinstance(norm, nn.BatchNorm2d) and norm.track_running_stats:
             self.conv, self.norm = fuse_conv_bn_eval(self.conv, norm), nn.Identity()
+
+    @property
+    def fuse(self) -> Any:
+        """`fold_norm`, unless a subclass has a layer of this name, which a plain method would hide."""
+        return self._modules.get("fuse", self.fold_norm)
 
 
 @register("down", "conv")

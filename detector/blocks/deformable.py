@@ -45,10 +45,8 @@ class DeformableConv(Conv):
         y = deform_conv2d(x, offsets, masks.sigmoid(), self.conv.weight, self.conv.bias)
         return y.contiguous(memory_format=torch.channels_last)
 
-    def fuse(self) -> None:
-        """The result is linear in the kernel, so batch norm folds into it as into a plain one."""
-        if runs_as(self, DeformableConv, ("forward", "convolve")):
-            self._fold_norm()
+    def is_foldable(self) -> bool:
+        return runs_as(self, DeformableConv, ("forward", "convolve"))
 
 
 @register("block", "c2f_dcn")

@@ -20,8 +20,13 @@ def run(arguments: Namespace, started: float) -> None:
     flags = {name: value for name, value in vars(arguments).items() if value not in (None, [])}
     load_plugins(flags.pop("plugin", ()))
     if "json" in flags:  # commands check their other outputs, and the inputs that these lead to, themselves
-        given = [*map(find_config, flags.get("config", ())), *LOADED_PLUGINS, flags.get("weights")]
-        check_outputs([flags["json"]], [*given, flags.get("detections"), *flags.get("data", ())], "overwrite" in flags)
+        given = [
+            *map(find_config, flags.get("config", ())),
+            *LOADED_PLUGINS,
+            flags.get("weights"),
+            flags.get("detections"),
+        ]
+        check_outputs([flags["json"]], given, "overwrite" in flags)
     commands: dict[str, Any] = {"train": partial(train, started=started), "evaluate": evaluate, "export": export}
     commands |= {"predict": predict, "summary": summary, "check-data": check_data, "split": split, "ablate": ablate}
     commands[flags.pop("command")](flags)

@@ -20,17 +20,17 @@ def cached(identity: str, sources: Sequence[str], build: Callable[[], Split], se
     """`build()`, or its earlier result if `settings`, the `sources` and the split's images are as they were."""
     path = cache_folder() / f"{hashlib.sha256(os.fsencode(identity)).hexdigest()[:32]}.npz"
     readers = sorted(map(str, Path(__file__).parent.rglob("*.py")))
-    stamp = _stamp([*sources, *readers]) + hashlib.sha256(ascii(settings).encode()).hexdigest()
+    stamp = stamp_files([*sources, *readers]) + hashlib.sha256(ascii(settings).encode()).hexdigest()
     with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(path) as saved:
         sources_then, images_then, classes, problems = json.loads(saved["notes"].tobytes())
-        if sources_then == stamp and images_then == _stamp(saved["images.file"].tolist()):
+        if sources_then == stamp and images_then == stamp_files(saved["images.file"].tolist()):
             images = Images(*(saved[f"images.{name}"] for name in Images._fields))
             boxes = Boxes(*(saved[f"boxes.{name}"] for name in Boxes._fields))
             return Split(classes, images, boxes, [Problem(*problem) for problem in problems])
     split = build()
     # What mends an error, such as a folder of images arriving, may be nothing that the stamps cover.
     if len(split) >= MIN_IMAGES and not split.errors:
-        notes = json.dumps([stamp, _stamp(split.images.file.tolist()), split.classes, split.problems]).encode()
+        notes = json.dumps([stamp, stamp_files(split.images.file.tolist()), split.classes, split.problems]).encode()
         columns = {f"images.{name}": column for name, column in split.images._asdict().items()}
         columns |= {f"boxes.{name}": column for name, column in split.boxes._asdict().items()}
         with suppress(OSError), replacing(path) as scratch:  # a read-only home only makes the next start slower
@@ -38,7 +38,7 @@ def cached(identity: str, sources: Sequence[str], build: Callable[[], Split], se
     return split
 
 
-def _stamp(files: Iterable[str]) -> str:
+def stamp_files(files: Iterable[str]) -> str:
     """A digest of names, sizes and times. The change time catches an edit that kept the modification time."""
     digest = hashlib.sha256()
     for file in files:

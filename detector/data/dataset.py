@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from detector.data import formats
-from detector.data.folders import NotFound
+from detector.data.folders import NotFound, list_files
 from detector.data.index import Layout, numbered, sorted_names
 from detector.errors import BadFile, UserError, abridge, suggest
 from detector.files import PathLike, Paths, bulk_allocation, one_or_many, read_lines, read_yaml
@@ -21,6 +21,7 @@ from detector.registry import PIECES
 
 DATASET_FILE = "dataset.yaml"
 _EXPECTED = "Expected VOC (XML files), COCO (a JSON), YOLO (data.yaml, or images/ and labels/) or KITTI (label_2/)."
+_DESCRIBING = {".yaml", ".yml", ".txt", ".names", ".xml"}
 _KEYS = ("sources", "rename", "drop", "ignore", "lists")
 
 
@@ -67,8 +68,10 @@ class Dataset:
         return shared_classes(splits)
 
     def files(self) -> Iterator[PathLike]:
-        """Its own folders and files, and the images and labels read so far, wherever those lie."""
-        yield from self.paths
+        """Its images and labels, wherever those lie, and the files in its folder that could describe it."""
+        self.classes()  # reads every split
+        for path in self.paths:
+            yield from list_files(path, _DESCRIBING, recursive=True) if path.is_dir() else [path]
         for split in self._loaded.values():
             yield from {*split.images.file.tolist(), *split.images.label_file.tolist()}
         for source in self.sources:

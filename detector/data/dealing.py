@@ -91,7 +91,7 @@ def _groupings(files: Sequence[str], keys: np.ndarray) -> Iterator[np.ndarray]:
 
 def _cut_into_runs(files: Sequence[str], keys: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """Frames from a fixed camera all look alike. Runs of consecutive ones keep most neighbours on one side."""
-    length = 1 << max(len(files) // _LEAST_RUNS, 1).bit_length() - 1  # a power of two, which growth seldom changes
+    length = 2 ** int(np.log2(max(len(files) / _LEAST_RUNS, 1)))  # a power of two, which growth seldom changes
     runs = groups.copy()
     for group in np.flatnonzero(np.bincount(groups) > length):
         members = sorted(np.flatnonzero(groups == group).tolist(), key=lambda index: _natural_order(files[index]))

@@ -188,20 +188,18 @@ def scoring_split(
     if name and name != validated_on and (name in dataset.names or name not in ("val", HOLDOUT)):
         return name, dataset.split(name)
     if held_out and len(held := _find_held_out(dataset, held_out)):
-        if validated_on == HOLDOUT:
+        if name == HOLDOUT or validated_on not in dataset.names:
             return HOLDOUT, held
-        if validated_on in dataset.names:
-            given = dataset.split(validated_on)
-            return validated_on, join([given, held.take(~np.isin(held.images.file, given.images.file))])
-    if name == HOLDOUT and held_out:
-        raise BadFile(dataset.path, "has no images that this checkpoint held out")
+        given = dataset.split(validated_on)  # merged sources, of which only some have a validation split
+        return validated_on, join([given, held.take(~np.isin(held.images.file, given.images.file))])
     if name == HOLDOUT:
+        if held_out:
+            raise BadFile(dataset.path, "has no images that this checkpoint held out")
         return HOLDOUT, _usual_holdout(dataset)
-    if name and (name in dataset.names or name != "val"):
-        return name, dataset.split(name)
-    remembered = validated_on in dataset.names and len(dataset.split(validated_on).boxes.image)
-    default = validated_on if remembered else dataset.val_name
-    return (default, dataset.split(default)) if default else ("all", dataset.everything())
+    if not name or (name == "val" and name not in dataset.names):
+        remembered = validated_on in dataset.names and len(dataset.split(validated_on).boxes.image)
+        name = validated_on if remembered else dataset.val_name
+    return (name, dataset.split(name)) if name else ("all", dataset.everything())
 
 
 def _find_held_out(dataset: Dataset, held_out: Collection[int]) -> Split:

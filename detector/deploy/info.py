@@ -2,8 +2,10 @@
 
 import json
 from dataclasses import asdict, dataclass, field
-from typing import Any
 
+from detector.data.folders import SPLIT_NAMES
+from detector.data.identity import hash_stamps
+from detector.data.splits import HOLDOUT
 from detector.errors import BadFile
 from detector.files import PathLike
 
@@ -28,17 +30,19 @@ class ModelInfo:
     gflops: float | None = None  # at imgsz
 
     def to_json(self) -> str:
-        return json.dumps(_shareable(asdict(self)) | {"preprocessing": PREPROCESSING})
+        """What an export carries: nothing about the training images, and no split that is named after a file."""
+        content = asdict(self) | {"preprocessing": PREPROCESSING}
+        del content["held_out"], content["trained_on"]
+        if self.val_split not in (*SPLIT_NAMES, HOLDOUT):
+            content["val_split"] = ""
+        return json.dumps(content)
 
     @classmethod
     def from_json(cls, text: str | bytes | None, path: PathLike) -> "ModelInfo":
         try:
             content = json.loads(text or "")
             del content["preprocessing"]
-            return cls(**_shareable(content))
+            # Exports of format 1 name their held-out images.
+            return cls(**content | {"held_out": hash_stamps(content.get("held_out", []))})
         except (ValueError, KeyError, TypeError) as error:
             raise BadFile(path, "not written by `detector export`: it carries no class names") from error
-
-
-def _shareable(content: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in content.items() if key not in ("held_out", "trained_on")}

@@ -15,6 +15,7 @@ from detector.data.splits import HOLDOUT
 from detector.engine.predictor import Predictor, batches_by_shape, to_detections
 from detector.engine.sources import ahead
 from detector.errors import UserError, abridge
+from detector.finetune.names import match_names
 from detector.metrics.caps import kept_per_image
 from detector.model.postprocess import SCORING_CONFIDENCE, Found, Selection
 from detector.records import Detections, Kind, Split, rows
@@ -49,9 +50,10 @@ def detect_split(predictor: Predictor, split: Split, degrade: Degrade = np.asarr
 
 
 def match_classes(model: list[str], dataset: list[str]) -> np.ndarray:
-    """Each of the model's classes as an index into the dataset's, or −1. Letter case counts only if it must."""
-    exact, folded = numbered(dataset), {name.casefold(): row for row, name in enumerate(dataset) if name not in model}
-    lookup = np.array([exact[name] if name in exact else folded.pop(name.casefold(), -1) for name in model])
+    """Each of the model's classes as an index into the dataset's, or −1. Names match as they do for fine-tuning."""
+    rows_of = numbered(dataset)
+    matched = {own: rows_of[name] for name, own in match_names(dataset, model, {}).items()}
+    lookup = np.array([matched.get(name, -1) for name in model])
     if dataset and (lookup < 0).all():
         cause = f"None of the model's classes ({abridge(model)}) is among the dataset's ({abridge(dataset)})."
         raise UserError(f"{cause} Classes are matched by name; a dataset file can `rename` them.")
@@ -72,6 +74,8 @@ def caveats(predictor: Predictor, split: Split, name: str) -> Iterator[str]:
         yield f"The model was trained on {seen:,} of these {len(split):,} images, so the figures flatter it."
     if name == "all" and predictor.info.val_split == HOLDOUT and not predictor.info.trained_on:
         yield f"An export has no record of its training images. If they are among these, add --split {HOLDOUT}."
+    if name == HOLDOUT and not predictor.info.held_out:
+        yield "These are the images that a new run would hold out by default. The model has no record to confirm it."
     if predictor.info.nms:
         yield "This export drops low scores itself, so its AP is lower than the checkpoint's."
 

@@ -3,6 +3,7 @@
 import hashlib
 import http.client
 import re
+import shutil
 import urllib.request
 import zipfile
 from pathlib import Path
@@ -10,6 +11,8 @@ from pathlib import Path
 from detector import log
 from detector.errors import BadFile
 from detector.files import PathLike, cache_folder, replacing
+
+_TIMEOUT = 60  # seconds of silence
 
 
 def local_file(weights: PathLike) -> Path:
@@ -19,13 +22,14 @@ def local_file(weights: PathLike) -> Path:
     # The whole URL names the copy, since many files are called best.pt.
     path = cache_folder() / "weights" / f"{hashlib.sha256(weights.encode()).hexdigest()[:32]}.pt"
     if not path.exists():
-        shown = weights.partition("?")[0]  # what follows may be a key
+        shown = re.sub(r"(?<=//)[^/]*@|\?.*", "", weights)  # without a password or a key
         log.info("Downloading %s to %s", shown, path)
         try:
             with replacing(path) as scratch:
-                urllib.request.urlretrieve(weights, scratch)
+                with urllib.request.urlopen(weights, timeout=_TIMEOUT) as response, open(scratch, "wb") as file:
+                    shutil.copyfileobj(response, file)
                 if not zipfile.is_zipfile(scratch):  # a page that asks to log in must not stay in the cache
-                    raise BadFile(shown, "is not a checkpoint. Give the link that downloads the file itself.")
+                    raise BadFile(shown, "is not a whole checkpoint. Give the link that downloads the file itself.")
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise BadFile(shown, f"could not be downloaded: {error}") from error
     return path

@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import cv2
@@ -64,7 +65,7 @@ def export(
     registry.load_plugins(plugins)
     checkpoint, dataset = load_checkpoint(weights), Dataset(data) if data else None
     files = [path, path.with_suffix(".bin")] if format == "openvino" else [path]
-    check_outputs(files, [weights, *(dataset.files() if dataset else ())], overwrite)
+    check_outputs(files, chain([weights], dataset.files() if dataset else ()), overwrite)
     model, selection = checkpoint.build_model(), Selection(conf) if nms else None
     height, width = _sides(checkpoint.config.train.imgsz if imgsz is None else imgsz)
     cost = stage_costs(model, height, width)["total"]

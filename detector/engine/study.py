@@ -5,12 +5,12 @@ import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import dropwhile, product
 from pathlib import Path
 from typing import NamedTuple
 
 from detector import log
-from detector.config import find_config, load_config, to_dataclass
+from detector.config import BASE_MODEL, BASE_RECIPE, find_config, load_config, to_dataclass
 from detector.data.clean import refuse_errors
 from detector.data.dataset import Dataset, refuse_writing_into
 from detector.data.identity import image_keys
@@ -67,7 +67,9 @@ def load_study(name: PathLike, recipe: Sequence[str] = ()) -> Study:
     with blaming(path):
         study: Study = to_dataclass(Study, content)
         for variant in study.variants.values():
-            variant.config = [str(find_config(config, path.parent)) for config in variant.config]
+            # Every config starts from the base files. Naming one must not undo the recipe for this variant alone.
+            files = (find_config(config, path.parent) for config in variant.config)
+            variant.config = [str(file) for file in dropwhile(lambda file: file in (BASE_MODEL, BASE_RECIPE), files)]
             for key in variant.published:
                 check_name("published figure", key, study_columns(study.protocol, study.classes))
     if not study.variants or study.protocol not in PROTOCOLS:

@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from detector import log, registry
@@ -21,14 +22,15 @@ from detector.engine.checkpoint import Checkpoint, load_checkpoint
 from detector.engine.distributed import World, join_world
 from detector.engine.download import local_file
 from detector.engine.run_folder import Row, RunFolder, claim, new_folder, recorded_data, refuse_used
-from detector.engine.start import Beginning, Resolve, begin, inherited
+from detector.engine.start import Beginning, Resolve, begin, begin_keeping, inherited
 from detector.engine.trainer import Diverged, Progress, Trainer
-from detector.errors import BadFile, UserError
+from detector.errors import BadFile, UserError, abridge
 from detector.files import PathLike, Paths, one_or_many
 from detector.finetune.keeping import for_added_classes
-from detector.finetune.restraint import Carried, Restraint
+from detector.finetune.restraint import Carried, restrain
 from detector.hardware import choose_device, using
 from detector.model import build_model
+from detector.records import Kind
 from detector.report.plots import plot_training
 from detector.schema import Config
 
@@ -103,8 +105,7 @@ def resume(
     progress, settings = Progress(**last.training["progress"]), last.config.train
     data = data or recorded_data(out)
     if progress.finished:
-        words = ["--weights", out / "last.pt", *(word for path in one_or_many(data) for word in ("--data", path))]
-        log.info("This run has finished. To train further, in a new folder: %s", _command(*words, "--epochs", "N"))
+        log.info("This run has finished. To train further, in a new folder: %s", _going_on(out, last.config, data))
         if (out / "curves.png").exists() and progress.best:
             return progress.best
     settings.device, settings.workers = device or settings.device, settings.workers if workers is None else workers
@@ -158,6 +159,9 @@ def _open_data(job: _Job, dataset: Dataset) -> TrainingData:
         log.info("%s", f"{verb} on '{name}': {len(split):,} images, {len(split.boxes.image):,} boxes.")
     if 0 < data.held_out.sum() < len(data.val):
         log.info("%d of those are set aside from sources with no validation split.", data.held_out.sum())
+    trained, validated = (split.boxes.classes[split.boxes.kind == Kind.OBJECT] for split in (data.train, data.val))
+    if unscored := [data.train.names[index] for index in np.setdiff1d(trained, validated)]:
+        log.warning("The validation split has no box of these classes, so they are not scored: %s.", abridge(unscored))
     if notes := summarise(data.problems):
         log.info("%s", "\n  ".join(["Repaired or left out (`detector check-data` lists each):", *notes]))
     return data
@@ -172,11 +176,20 @@ def _past(job: _Job) -> Past:
 
 
 def _new_trainer(job: _Job, origin: _New, data: TrainingData, world: World) -> Trainer:
-    beginning, past = begin(*origin, data, world), _past(job)
-    trained_on = sorted({*past.trained_on, *data.train_keys.content.tolist()})
-    held_out = sorted(set(data.val_keys.content[data.held_out].tolist()))
-    fixed = {"carried": tuple(beginning.carried), "past": tuple(past)}
-    blank = Checkpoint(beginning.config, beginning.classes, {}, 0, data.val_name, held_out, trained_on, fixed)
+    if origin.weights and origin.keep_classes:
+        beginning = begin_keeping(origin.resolve, origin.weights, data, world)
+    else:
+        beginning = begin(origin.resolve, origin.weights, data, world)
+    past = _past(job)
+    blank = Checkpoint(
+        config=beginning.config,
+        classes=beginning.classes,
+        weights={},
+        val_split=data.val_name,
+        held_out=sorted(set(data.val_keys.content[data.held_out].tolist())),
+        trained_on=sorted({*past.trained_on, *data.train_keys.content.tolist()}),
+        training={"carried": tuple(beginning.carried), "past": tuple(past)},  # resuming needs these as they are now
+    )
     trainer = _trainer(blank, beginning, data, world, Progress(data.fingerprint()), job.started)
     if origin.weights:
         trainer.validate_start()
@@ -197,11 +210,11 @@ def _trainer(
     blank: Checkpoint, beginning: Beginning, data: TrainingData, world: World, progress: Progress, started: float
 ) -> Trainer:
     if added := blank.config.model.added_classes:
-        data = for_added_classes(data, blank.classes, added[-1], blank.config.finetune.classes)
+        data = for_added_classes(data, blank.classes, added[-1])
     trainer = Trainer(blank, data, beginning.model, world, progress, started)
     step, memory = trainer.step, blank.config.finetune.memory
     pull = min(step.steps_per_update / (memory * trainer.steps), 1) if memory else 0
-    Restraint(step.model, step.optimizer, beginning.carried, pull)
+    restrain(step.model, step.optimizer, beginning.carried, pull)
     log.info("Device %s, %s.", world.device, step.precision)
     return trainer
 
@@ -244,6 +257,18 @@ def _offering_resume(folder: RunFolder | None) -> Iterator[None]:
         if folder and not isinstance(error, Diverged):
             error.add_note(f"last.pt is whole. To go on from it: {_command('--resume', folder.path)}")
         raise
+
+
+def _going_on(run: Path, config: Config, data: Paths) -> str:
+    words: list[object] = ["--weights", run / "last.pt", "--epochs", "N"]
+    for flag, paths in (("--data", one_or_many(data)), ("--plugin", registry.LOADED_PLUGINS)):
+        words += [word for path in paths for word in (flag, path)]
+    if config.model.added_classes:
+        words.append("--keep-classes")
+    words += [f"data.{key}={name}" for key, name in (("train", config.data.train), ("val", config.data.val)) if name]
+    if config.data.skip_broken:
+        words.append("data.skip_broken=true")
+    return _command(*words)
 
 
 def _command(*words: object) -> str:

@@ -27,15 +27,14 @@ def extend(config: Config, known: Sequence[str], names: Sequence[str], matches: 
         )
     elif not set(known[-added[-1] :]) <= set(matches.values()):
         raise UserError("This dataset has no new class, and lacks some of those added last, which would be forgotten.")
-    config.train.freeze += ["backbone", "neck", "head", *(f"added.{index}" for index in range(len(added) - 1))]
+    trained = ["backbone", "neck", "head", *(f"added.{index}" for index in range(len(added) - 1))]
+    config.train.freeze = list(dict.fromkeys([*config.train.freeze, *trained]))
     return [*known, *new]
 
 
-def for_added_classes(
-    data: TrainingData, classes: list[str], learned: int, chosen: Mapping[str, str | None]
-) -> TrainingData:
+def for_added_classes(data: TrainingData, classes: list[str], learned: int) -> TrainingData:
     """The data numbered like the model. Only the last `learned` classes train; validation scores the others too."""
-    renamed = match_names(data.train.names, classes, chosen)
+    renamed = match_names(data.train.names, classes, {})
     train, val = (split.with_classes(numbered(classes), renamed) for split in (data.train, data.val))
     boxes = rows(train.boxes, (train.boxes.classes >= len(classes) - learned) | (train.boxes.classes == ANY_CLASS))
     if not (boxes.kind == Kind.OBJECT).any():

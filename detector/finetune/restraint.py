@@ -1,6 +1,6 @@
 """Moving carried-over tensors gently and fresh ones at the full rate, in one run and with any optimiser."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -18,6 +18,9 @@ class Carried(NamedTuple):
     shares: dict[str, float | Tensor]  # by parameter: the share of each step that it takes, or (rows,) shares
     anchors: dict[str, Tensor]  # the starting values of the parameters that are pulled back to them
     norms: list[str]  # the batch norms whose statistics stay as they are
+
+
+NOTHING_CARRIED = Carried({}, {}, [])
 
 
 def plan_restraint(
@@ -39,9 +42,8 @@ def plan_restraint(
     whole = {name: own for name, own in parameters.items() if not new_rows.get(name)}
     anchors = {name: own.clone() for name, own in whole.items()} if settings.memory else {}
     norms = [path for path, module in model.named_modules() if isinstance(module, nn.BatchNorm2d)]
-    return Carried(
-        shares, anchors, [path for path in norms if settings.keep_statistics and f"{path}.running_mean" in taken]
-    )
+    kept = [path for path in norms if f"{path}.running_mean" in taken] if settings.keep_statistics else []
+    return Carried(shares, anchors, kept)
 
 
 def _normalised_kernels(model: nn.Module) -> set[str]:
@@ -52,42 +54,53 @@ def _normalised_kernels(model: nn.Module) -> set[str]:
     }
 
 
-class Restraint:
-    """Takes back part of each optimiser step. That equals a lower rate, and it can differ from row to row."""
+def restrain(model: nn.Module, optimizer: torch.optim.Optimizer, carried: Carried, pull: float) -> None:
+    """Hook the restraint onto the optimiser's steps.
 
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer, carried: Carried, pull: float) -> None:
-        """`pull` is the share of the way to their anchors that parameters go in one step, at the peak rate."""
-        for path in carried.norms:
-            model.get_submodule(path).eval()
-        moving = {name: own.detach() for name, own in model.named_parameters() if own.requires_grad}
-        self.whole, self.taken_back, self.by_row = list[Tensor](), list[float](), list[tuple[Tensor, Tensor]]()
-        for name, share in ((name, share) for name, share in carried.shares.items() if name in moving):
-            if isinstance(share, Tensor):
-                self.by_row.append((moving[name], 1 - share.to(moving[name]).view(-1, *[1] * (moving[name].ndim - 1))))
-            else:
-                self.whole.append(moving[name])
-                self.taken_back.append(1 - share)
-        self.parameters = [*self.whole, *(parameter for parameter, _ in self.by_row)]
-        self.before = [torch.empty_like(parameter) for parameter in self.parameters]
-        self.pulled = [moving[name] for name in carried.anchors if name in moving]
-        self.anchors = [
-            torch.empty_like(moving[name]).copy_(own) for name, own in carried.anchors.items() if name in moving
-        ]
-        peak = float(optimizer.param_groups[0]["lr"])
-        self.pull_per_rate = pull / peak if peak else 0.0
-        if self.parameters:
-            optimizer.register_step_pre_hook(self._remember)
-            optimizer.register_step_post_hook(self._take_back)
+    `pull` is the share of the way to their anchors that parameters go in one step, at the peak learning rate.
+    """
+    for path in carried.norms:
+        model.get_submodule(path).eval()
+    moving = {name: own.detach() for name, own in model.named_parameters() if own.requires_grad}
+    shares = [(moving[name], share) for name, share in carried.shares.items() if name in moving]
+    if whole := [(parameter, 1 - share) for parameter, share in shares if not isinstance(share, Tensor)]:
+        _take_back(optimizer, whole)
+    if by_row := [(own, 1 - _as_rows(share, own)) for own, share in shares if isinstance(share, Tensor)]:
+        _take_back(optimizer, by_row)
+    if anchored := [(moving[name], anchor) for name, anchor in carried.anchors.items() if name in moving]:
+        _pull_back(optimizer, anchored, pull)
 
-    def _remember(self, *_: Any) -> None:
-        torch._foreach_copy_(self.before, self.parameters)
 
-    def _take_back(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if self.whole:
-            torch._foreach_lerp_(self.whole, self.before[: len(self.whole)], self.taken_back)
-        for (parameter, taken_back), before in zip(self.by_row, self.before[len(self.whole) :], strict=True):
-            parameter.lerp_(before, taken_back)
-        if self.pulled:
-            way_back = torch._foreach_sub(self.anchors, self.pulled)
-            torch._foreach_mul_(way_back, self.pull_per_rate * optimizer.param_groups[0]["lr"])
-            torch._foreach_add_(self.pulled, way_back)
+def _as_rows(shares: Tensor, parameter: Tensor) -> Tensor:
+    """(rows,) to a shape that broadcasts over the parameter."""
+    return shares.to(parameter).view(-1, *[1] * (parameter.ndim - 1))
+
+
+def _take_back(optimizer: torch.optim.Optimizer, parts: Sequence[tuple[Tensor, Any]]) -> None:
+    """Undo a part of each parameter's step. That equals a lower rate, and it can differ from row to row."""
+    parameters, undone = (list(column) for column in zip(*parts, strict=True))
+    before = [torch.empty_like(parameter) for parameter in parameters]
+
+    def remember(*_: Any) -> None:
+        torch._foreach_copy_(before, parameters)
+
+    def undo(*_: Any) -> None:
+        torch._foreach_lerp_(parameters, before, undone)
+
+    optimizer.register_step_pre_hook(remember)
+    optimizer.register_step_post_hook(undo)
+
+
+def _pull_back(optimizer: torch.optim.Optimizer, anchored: Sequence[tuple[Tensor, Tensor]], pull: float) -> None:
+    """Weight decay towards the starting values rather than zero. Like that, it follows the learning rate."""
+    parameters = [parameter for parameter, _ in anchored]
+    anchors = [torch.empty_like(parameter).copy_(anchor) for parameter, anchor in anchored]  # on its device
+    peak = float(optimizer.param_groups[0]["lr"])
+
+    def decay(*_: Any) -> None:
+        way_back = torch._foreach_sub(anchors, parameters)
+        torch._foreach_mul_(way_back, optimizer.param_groups[0]["lr"] * (pull / peak))
+        torch._foreach_add_(parameters, way_back)
+
+    if peak:
+        optimizer.register_step_post_hook(decay)

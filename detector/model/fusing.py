@@ -38,5 +38,9 @@ def _can_fuse(module: nn.Module) -> bool:
 @torch.no_grad()
 def _agree(plain: Detector, folded: Detector) -> bool:
     images = torch.rand(1, 3, 64, 64, generator=torch.Generator().manual_seed(0))
-    pairs = zip(plain(images), folded(images), strict=True)
+    wanted = plain(images)
+    try:
+        pairs = zip(wanted, folded(images), strict=True)
+    except (AttributeError, RuntimeError, TypeError):  # as when a block reads the scales of a norm that is gone
+        return False
     return not any((found - expected).abs().max() > _TOLERANCE * expected.abs().max() for expected, found in pairs)

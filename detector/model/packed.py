@@ -1,9 +1,11 @@
 """Faster inference on x86: each fused `Conv` as one oneDNN call, with its weights laid out beforehand."""
 
 import platform
+from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from detector.blocks import Conv
@@ -30,7 +32,18 @@ def is_convolution_and_silu(layer: nn.Module) -> bool:
     """Whether all that is left of a layer is a zero-padded convolution and SiLU."""
     if not isinstance(layer, Conv) or not layer.is_unchanged() or not is_exactly(layer.norm, nn.Identity):
         return False
-    return layer.conv.padding_mode == "zeros" and not isinstance(layer.conv.padding, str)
+    zero_padded = layer.conv.padding_mode == "zeros" and not isinstance(layer.conv.padding, str)
+    return zero_padded and _conv_ends_in_silu(Conv.forward, Conv.convolve)
+
+
+@cache
+@torch.no_grad()
+def _conv_ends_in_silu(*_methods: Any) -> bool:
+    """A fork may edit `Conv` itself, and a plugin may replace its methods. The answer is kept for each set of them."""
+    with torch.random.fork_rng([]), torch.autocast("cpu", enabled=False):
+        layer, x = Conv(8, 8, 3).eval(), 10 * torch.randn(1, 8, 4, 4)
+        layer.norm = nn.Identity()
+        return torch.allclose(layer(x), F.silu(layer.conv(x)), atol=1e-5)
 
 
 def for_inference(model: Detector, device: torch.device, precision: torch.dtype = torch.float32) -> Detector:

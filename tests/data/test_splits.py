@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -11,6 +12,7 @@ from detector import UserError
 from detector.config import load_config
 from detector.data.dataset import Dataset
 from detector.data.duplicates import group_copies, signatures, similar_pairs
+from detector.data.identity import image_keys
 from detector.data.splits import HOLDOUT, Past, scoring_split, training_data
 from tests.helpers import picture, put, voc_xml, write_layout
 
@@ -120,6 +122,15 @@ def test_images_that_differ_in_one_corner_are_not_copies(tmp_path):
     assert len(prepare(root).train) == 1
 
 
+def test_cached_keys_follow_the_files(tmp_path, monkeypatch):
+    monkeypatch.setattr("detector.data.identity.MIN_IMAGES", 2)
+    files = np.array([str(put(tmp_path / name, name)) for name in "ab"])
+    first, again = image_keys(files), image_keys(files)
+    put(tmp_path / "b", "a")
+    assert again.content.tolist() == first.content.tolist() and again.stamps.tolist() == first.stamps.tolist()
+    assert image_keys(files).content.tolist() == [int(hashlib.sha256(b"a").hexdigest()[:14], 16)] * 2
+
+
 def test_frames_of_a_fixed_camera_are_split_in_runs(cli, tmp_path):
     for index in range(40):
         frame = picture()
@@ -145,6 +156,7 @@ def test_a_source_with_no_validation_split_is_validated_too(cli, tmp_path):
             scoring_split(Dataset(path), "val", "val", held_out)[1].images.file.tolist()
             == data.val.images.file.tolist()
         )
+    assert len(scoring_split(Dataset(tmp_path / "b"), None, "val", held_out)[1]) == len(held_out)
     code, text = cli("check-data", "--data", tmp_path / "a", "--data", tmp_path / "b")
     assert code == 0 and "  a " in text and "  b " in text
 

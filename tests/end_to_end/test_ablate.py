@@ -157,3 +157,10 @@ def test_a_study_of_format_1_goes_on_under_its_own_recipe(cli, tmp_path, monkeyp
     assert (first.augment, first.data, first.train.ema_span) == (second.augment, second.data, second.train.ema_span)
     figures = detector.evaluate(old / "data", weights=old / "study/data/plain/seed0/run/last.pt")
     assert (figures["split"], figures["images"]) == ("holdout", 3)
+
+
+def test_a_baseline_that_names_yolov8n_keeps_the_recipes_scale(tmp_path):
+    study = load_study(
+        put(tmp_path / "s.yaml", "recipe: yolov8s\nvariants: {a: {config: yolov8n}, b: {config: yolov8n-p2}}")
+    )
+    assert [load_config(study.recipe + own.config).model.scale.width for own in study.variants.values()] == [0.5, 0.5]

@@ -1,4 +1,5 @@
 import csv
+import shlex
 import shutil
 import threading
 from functools import partial
@@ -61,6 +62,7 @@ def test_explicit_settings_overrule(cli, trained, few_shapes, tmp_path, words, r
     flags = ["--weights", trained[0], "--epochs", 1, "--batch", 6, "--imgsz", 64]
     assert cli("train", "--data", few_shapes, "--out", tmp_path, *flags, *words)[0] == 0
     assert (recorded(tmp_path)["finetune"]["rate"], recorded(tmp_path)["train"]["batch"]) == (rate, 6)
+    assert "optimizer.lr=0.004" not in words or recorded(tmp_path)["optimizer"]["adam_lr"] == pytest.approx(0.0032)
 
 
 def test_the_start_competes_for_best(trained, shapes, tmp_path):
@@ -119,6 +121,13 @@ def test_added_classes_are_learned_and_the_old_ones_kept(trained, extended):
     assert after > before - 0.02
 
 
+def test_a_finished_run_with_added_classes_goes_on_as_it_says(cli, extended, tmp_path):
+    command = cli("train", "--resume", extended[0].parent)[1].partition("detector ")[2].replace(" N ", " 1 ")
+    assert cli(*shlex.split(command), "--out", tmp_path, "--config", extended[0].with_name("config.yaml"))[0] == 0
+    old, new = load_checkpoint(extended[0]), load_checkpoint(tmp_path / "last.pt")
+    assert new.classes == old.classes and new.training["progress"]["start"]["val/map50"] > 0.5
+
+
 def test_classes_can_be_added_again_or_the_additions_dropped(extended, few_shapes, tmp_path):
     data, options = renamed(few_shapes, tmp_path / "data", "[circle, x, y]"), {"epochs": 1, "imgsz": 64}
     detector.train(data, tmp_path / "more", weights=extended[0], keep_classes=True, **options)
@@ -140,7 +149,12 @@ def test_a_model_with_added_classes_exports_like_any_other(extended, tmp_path, f
 
 
 @pytest.mark.parametrize(
-    ("words", "message"), [([], "none to add"), (["--config", "yolov8s"], "cannot describe another")]
+    ("words", "message"),
+    [
+        ([], "none to add"),
+        (["--config", "yolov8s"], "cannot describe another"),
+        (["finetune.classes.circle=square"], "no class starts"),
+    ],
 )
 def test_mistakes_with_keep_classes(cli, trained, few_shapes, tmp_path, words, message):
     code, text = cli(

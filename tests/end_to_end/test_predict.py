@@ -116,7 +116,7 @@ def test_classes_are_matched_by_name(trained, tmp_path):
     copy = shutil.copytree(data, tmp_path / "data", ignore=shutil.ignore_patterns("train*.*"))
     for file in (copy / "labels/val").iterdir():
         file.write_text("".join(f"{3 - int(line[0])}{line[1:]}\n" for line in file.read_text().splitlines()))
-    put(copy / "data.yaml", "val: images/val\nnames: [other, triangle, Square, circle]")
+    put(copy / "data.yaml", "val: images/val\nnames: [other, tri_angle, Square, circle]")
     assert detector.evaluate(copy, weights=weights)["map"] == pytest.approx(
         detector.evaluate(data, weights=weights)["map"]
     )

@@ -207,7 +207,7 @@ def test_what_people_share_names_no_file(tmp_path):
 def test_a_finished_run_says_how_to_go_on(cli, trained):
     before = trained[0].with_name("last.pt").stat().st_mtime_ns
     code, text = cli("train", "--resume", trained[0].parent)
-    assert code == 0 and f"--weights {trained[0].with_name('last.pt')} --data {trained[1]}" in text
+    assert code == 0 and f"--weights {trained[0].with_name('last.pt')} --epochs N --data {trained[1]}" in text
     assert trained[0].with_name("last.pt").stat().st_mtime_ns == before
 
 

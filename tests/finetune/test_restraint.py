@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from detector.finetune.restraint import Restraint, plan_restraint
+from detector.finetune.restraint import plan_restraint, restrain
 from detector.schema import FinetuneConfig
 
 
@@ -17,7 +17,7 @@ def small_model():
 def restrained(model, optimizer, rate=0.1, keep_statistics=False, pull=0.0):
     taken = [name for name in model.state_dict() if not name.startswith("2.")]
     settings = FinetuneConfig(rate, keep_statistics, memory=pull, classes={})
-    Restraint(model, optimizer, plan_restraint(model, taken, {"3.weight": [2], "3.bias": [2]}, settings), pull)
+    restrain(model, optimizer, plan_restraint(model, taken, {"3.weight": [2], "3.bias": [2]}, settings), pull)
     return optimizer
 
 

@@ -62,6 +62,20 @@ class HasAMethodCalledFuse(Block):
         return self.fuse(x, self.inner(x))
 
 
+class ReadsTheNorm(Block):
+    def forward(self, x):
+        return self.inner(x) * self.inner.norm.weight[:, None, None]
+
+
+class ConvWithALayerCalledFuse(Conv):
+    def __init__(self, width):
+        super().__init__(width, width, 3)
+        self.fuse = Conv(width, width)
+
+    def forward(self, x):
+        return self.fuse(super().forward(x))
+
+
 def changed(width, **parts):
     layer = Conv(width, width, 3)
     for name, part in parts.items():
@@ -89,6 +103,9 @@ LAYERS = {
     "residual": lambda width: ResidualConv(width, width, 3),
     "hooked": hooked,
     "reaches inside": ReachesInside,
+    "reads the norm": ReadsTheNorm,
+    "conv with a layer called fuse": ConvWithALayerCalledFuse,
+    "another activation everywhere": lambda width: Conv(width, width, 3),
     "layer called fuse": HasALayerCalledFuse,
     "method called fuse": HasAMethodCalledFuse,
 }
@@ -96,7 +113,9 @@ LAYERS = {
 
 @torch.no_grad()
 @pytest.mark.parametrize("name", LAYERS)
-def test_a_changed_layer_in_the_box_branch_runs_as_written(name):
+def test_a_changed_layer_in_the_box_branch_runs_as_written(name, monkeypatch):
+    if name == "another activation everywhere":
+        monkeypatch.setattr(Conv, "forward", ReluConv.forward)
     model, images = Detector(load_config([], [*TINY, "model.levels=[p3]"]).model, 2), torch.rand(2, 3, 96, 96)
     model.head.p3.box[1] = LAYERS[name](32)
     for module in model.modules():
@@ -106,4 +125,4 @@ def test_a_changed_layer_in_the_box_branch_runs_as_written(name):
     threshold, fast = float(scores.amax(2).quantile(0.95)) * 1.00001, for_inference(model, torch.device("cpu"))
     found = torch.cat([own for own, _ in candidates(fast, images, threshold)])
     torch.testing.assert_close(found, boxes[scores.amax(2) > threshold], atol=0.01, rtol=0)
-    assert isinstance(fast.backbone.stem.norm, nn.Identity) == (name != "reaches inside")  # the rest stays fast
+    assert isinstance(fast.backbone.stem.norm, nn.Identity) == (name not in ("reaches inside", "reads the norm"))
