@@ -73,6 +73,7 @@ def begin(resolve: Resolve, start: Checkpoint | None, data: TrainingData, world:
 
     rate, reason = _choose_rate(config, start, model, carried, _new_share(data.train, matches), data, world)
     config = _with_fine_tuning_defaults(resolve, config, start, rate, len(data.train), world)
+    recipe.complete(config.finetune, rate, len(data.train), same_inputs=not carried.fresh)
     statistics = ", and keep their batch-norm statistics" if config.finetune.keep_statistics else ""
     log.info("Carried-over tensors move at finetune.rate=%g of the full rate%s: %s.", rate, statistics, reason)
     return Beginning(
@@ -97,6 +98,7 @@ def begin_keeping(resolve: Resolve, start: Checkpoint, data: TrainingData, world
     advice = "Known classes are not trained. If one of yours means something else, add finetune.classes.NAME=null"
     _log_classes(data.train.names, matches, advice)
     config = _with_fine_tuning_defaults(resolve, config, start, 1.0, len(data.train), world)
+    config.finetune.rate = 1.0
     return Beginning(config, classes, model, NOTHING_CARRIED)
 
 
@@ -116,7 +118,6 @@ def _with_fine_tuning_defaults(
         layer["optimizer"] = {"adam_lr": usual["adam_lr"] * min(lr / usual["lr"], 1)}
     final = resolve(merge(inherited(start), layer))
     final.model, final.train.freeze = config.model, config.train.freeze
-    recipe.complete(final.finetune, rate)
     return final
 
 
@@ -189,7 +190,7 @@ def _choose_rate(
     kernels = [name for name, own in model.named_parameters() if own.ndim > 1 and own.requires_grad]
     kernels = [name for name in kernels if name in carried.taken and name not in carried.new_rows]
     if start is None or not kernels:
-        return recipe.USUAL_RATE, "only the backbone is pretrained"
+        return recipe.BACKBONE_RATE, "only the backbone is pretrained"
     # Images that the weights have learned by heart would make them look finished.
     if not new_share and data.train_keys.among(start.trained_on).mean() > 0.5:
         before = start.config.finetune.rate

@@ -4,26 +4,28 @@ from typing import Any
 
 from detector.schema import FinetuneConfig
 
-LEAST_RATE, MOST_RATE = 0.01, 0.2
-USUAL_RATE = 0.1  # where there is nothing to measure, and the least that a dataset of new classes gets
-_RATE_PER_AGREEMENT = 0.3
-_GENTLE_RATE = 0.05  # up to this, the weights know the data, and the run only adjusts them
+LEAST_RATE, MOST_RATE = 0.01, 0.15
+BACKBONE_RATE = 0.1  # a backbone alone detects nothing, so there is nothing to measure
+_NEW_CLASS_RATE = 0.06  # the least that a dataset of only new classes gets
+_RATE_PER_AGREEMENT = 0.2
+_GENTLE_RATE = 0.04  # up to this, the weights know the data, and the run only adjusts them
 _GENTLE_MEMORY = 3  # epochs
 _FEW_IMAGES = 2000
 
 
 def rate_for(agreement: float, new_share: float) -> float:
     """`agreement` is that of the gradients, and `new_share` the share of the boxes whose class is new."""
-    rate = max(_RATE_PER_AGREEMENT * agreement, USUAL_RATE * new_share, LEAST_RATE)
+    rate = max(_RATE_PER_AGREEMENT * agreement, _NEW_CLASS_RATE * new_share, LEAST_RATE)
     return round(min(rate, MOST_RATE), 3)
 
 
-def complete(settings: FinetuneConfig, rate: float) -> None:
-    """Fill in what the user left open."""
+def complete(settings: FinetuneConfig, rate: float, images: int, same_inputs: bool) -> None:
+    """Fill in what the user left open. `same_inputs` is whether no new layer feeds a carried-over one."""
     gentle = rate <= _GENTLE_RATE
     settings.rate = rate
     if settings.keep_statistics is None:
-        settings.keep_statistics = gentle
+        # Small batches of few images give noisier statistics than the weights came with.
+        settings.keep_statistics = same_inputs and rate <= MOST_RATE and (gentle or images < _FEW_IMAGES)
     if settings.memory is None:
         settings.memory = _GENTLE_MEMORY if gentle else 0
 

@@ -35,11 +35,18 @@ def recorded(run):
 
 def test_the_model_its_size_and_its_augmentation_come_from_the_weights(cli, few_shapes, tmp_path):
     detector.train(few_shapes, tmp_path / "first", overrides=[*QUICK, "augment.flip_horizontal=0"], epochs=1)
-    words = ["--weights", tmp_path / "first/last.pt", "--epochs", 1, "train.freeze=[backbone]"]
+    words = [
+        "--weights",
+        tmp_path / "first/last.pt",
+        "--epochs",
+        1,
+        "train.freeze=[backbone]",
+        "finetune.keep_statistics=false",
+    ]
     code, text = cli("train", "--data", few_shapes, "--out", tmp_path / "second", *words)
     old, new = (load_checkpoint(tmp_path / name / "last.pt") for name in ("first", "second"))
     assert code == 0 and f"Took {len(old.weights)} of the model's {len(old.weights)}" in text
-    assert (new.config.train.imgsz, new.config.augment.flip_horizontal, new.config.finetune.rate) == (64, 0, 0.2)
+    assert (new.config.train.imgsz, new.config.augment.flip_horizontal, new.config.finetune.rate) == (64, 0, 0.15)
     for name in (name for name in old.weights if name.endswith(("mean", "p3.block.merge.conv.weight"))):
         assert torch.equal(old.weights[name], new.weights[name]) == name.startswith("backbone")
 
@@ -63,6 +70,13 @@ def test_explicit_settings_overrule(cli, trained, few_shapes, tmp_path, words, r
     assert cli("train", "--data", few_shapes, "--out", tmp_path, *flags, *words)[0] == 0
     assert (recorded(tmp_path)["finetune"]["rate"], recorded(tmp_path)["train"]["batch"]) == (rate, 6)
     assert "optimizer.lr=0.004" not in words or recorded(tmp_path)["optimizer"]["adam_lr"] == pytest.approx(0.0032)
+
+
+@pytest.mark.parametrize(("change", "kept"), [([], True), (["model.backbone.p3.attention=cbam"], False)])
+def test_statistics_are_kept_unless_a_new_layer_changes_their_inputs(trained, few_shapes, tmp_path, change, kept):
+    detector.train(few_shapes, tmp_path, weights=trained[0], epochs=1, imgsz=64, overrides=change)
+    old, new = (load_checkpoint(path).weights for path in (trained[0], tmp_path / "last.pt"))
+    assert torch.equal(*(own["backbone.p4.down.norm.running_var"] for own in (old, new))) == kept
 
 
 def test_the_start_competes_for_best(trained, shapes, tmp_path):
@@ -94,7 +108,7 @@ def test_coco_weights_keep_their_class_branch_and_what_they_know(real_data, tmp_
     weights, rows = real_data / "weights/ultralytics-yolov8n-coco.pt", []
     best = detector.train(data, tmp_path / "run", weights=weights, epochs=1, imgsz=192, on_epoch=rows.append)
     config = recorded(tmp_path / "run")
-    assert config["model"]["head"]["class_width"] == 80 and config["finetune"]["rate"] <= 0.05
+    assert config["model"]["head"]["class_width"] == 80 and config["finetune"]["rate"] <= 0.04
     assert rows[0]["val/map"] > best["val/map"] - 0.02 > 0.35
 
 

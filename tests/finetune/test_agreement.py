@@ -43,8 +43,8 @@ def test_labels_that_the_weights_contradict_agree_more(trained):
 def test_the_rate_by_hand():
     assert [rate_for(*own) for own in ((-0.02, 0), (0.2, 0), (0, 0.5), (0.2, 1), (0.9, 1))] == [
         0.01,
+        0.04,
+        0.03,
         0.06,
-        0.05,
-        0.1,
-        0.2,
+        0.15,
     ]
