@@ -1,6 +1,7 @@
 """The one rule for what commands write: nothing is replaced unless the user asks for it, and an input never is."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -14,10 +15,9 @@ def check_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike 
     A folder among `inputs` protects all that is in it. Links and other spellings of a path are seen through.
     """
     paths = [Path(output) for output in outputs if output is not None]
-    places = [path.resolve() for path in paths]
-    for path, place in zip(paths, places, strict=True):
-        if places.count(place) > 1:
-            raise BadFile(path, "would be written twice. Give each output its own name.")
+    for place, uses in Counter(path.resolve() for path in paths).items():
+        if uses > 1:
+            raise BadFile(place, "would be written twice. Give each output its own name.")
     existing = [path for path in paths if os.path.lexists(path)]
     if not existing:
         return
@@ -26,7 +26,7 @@ def check_outputs(outputs: Iterable[PathLike | None], inputs: Iterable[PathLike 
     for path in existing:
         place = path.resolve()
         is_input = any(_identity(own) in read_identities for own in (place, *place.parents))
-        if is_input or any(given.is_relative_to(place) for given in read):
+        if is_input or (place.is_dir() and any(given.is_relative_to(place) for given in read)):
             raise BadFile(path, "is among the inputs, which are never replaced. Choose another place.")
     if not overwrite:
         raise BadFile(existing[0], "exists already. Choose another place, or add --overwrite to replace it.")

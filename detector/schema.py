@@ -117,7 +117,7 @@ class TrainConfig:
     paint_on_device: bool
     accumulate_to: Annotated[int, Range(0)]
     clip_norm: Annotated[float, Range(0.001)]
-    norm_momentum: Share
+    norm_momentum: Annotated[float | None, Range(0, 1)]
     ema_decay: Share
     ema_ramp: Annotated[float, Range(0.001)]
     ema_span: Share

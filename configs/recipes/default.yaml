@@ -14,7 +14,7 @@ train:
   paint_on_device: false  # keep the images on the device, and paint the batches there
   accumulate_to: 0      # sum gradients until they cover this many images
   clip_norm: 10.0
-  norm_momentum: 1.0    # of batch norm's running statistics; 1 leaves all their smoothing to the average
+  norm_momentum: null   # of batch norm's running statistics; null leaves their smoothing to the average, if it is on
   ema_span: 0.08        # the average of weights and statistics reaches back this share of the steps so far,
   ema_decay: 0.9999     # or further once ema_decay × (1 − exp(−updates / ema_ramp)) is the slower decay
   ema_ramp: 2000

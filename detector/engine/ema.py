@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from detector.model import Detector
+from detector.schema import TrainConfig
 
 
 class EMA:
@@ -32,6 +33,13 @@ class EMA:
         change = torch._foreach_sub(self._live, self._averaged)
         torch._foreach_mul_(change, self._share)
         torch._foreach_add_(self._averaged, change)
+
+
+def norm_momentum(settings: TrainConfig) -> float:
+    """Statistics that are smoothed twice lag behind the weights, so batch norm smooths only where the average won't."""
+    if settings.norm_momentum is not None:
+        return settings.norm_momentum
+    return 1.0 if settings.ema_span and settings.ema_decay >= 0.9 else 0.1
 
 
 def float_tensors(model: nn.Module) -> list[Tensor]:

@@ -105,9 +105,8 @@ class RunFolder:
         for name, data in files.items():
             write_bytes(self.path / name, data)
         if history:
-            write_text(
-                self.path / "metrics.csv", to_csv(history, first=columns([row for row in history if row["epoch"]]))
-            )
+            trained = [row for row in history if row["epoch"]]  # epoch 0 lacks columns, and must not reorder them
+            write_text(self.path / "metrics.csv", to_csv(history, first=columns(trained)))
             for key in history[-1].keys() - {"epoch"}:
                 self._board.add_scalar(key, history[-1][key], history[-1]["epoch"])
 

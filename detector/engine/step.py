@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from detector import log, registry
 from detector.engine import optim  # noqa: F401 (registers the optimisers)
 from detector.engine.distributed import World
-from detector.engine.ema import EMA
+from detector.engine.ema import EMA, norm_momentum
 from detector.errors import UserError
 from detector.graphs import Graphed
 from detector.hardware import autocast, choose_precision
@@ -38,7 +38,7 @@ class Step:
         self.model = model.channels_last(device).train()
         for module in model.modules():
             if isinstance(module, nn.BatchNorm2d):
-                module.momentum = settings.norm_momentum
+                module.momentum = norm_momentum(settings)
         freeze(model, settings.freeze)
         self.criterion = Criterion(config.loss, world.normaliser).to(device)
         if any(parameter.requires_grad for parameter in self.criterion.parameters()):

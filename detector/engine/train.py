@@ -235,9 +235,8 @@ def _open_folder(job: _Job, trainer: Trainer, dataset: Dataset, data: TrainingDa
         log.info("Writing to %s", out)
         best = trainer.checkpoint(resumable=False) if progress.start and not progress.history else None
         held_out = data.val.images.file[data.held_out].tolist()
-        with closing(
-            RunFolder(out, trainer.checkpoint(resumable=True), best, progress.rows, facts, held_out)
-        ) as folder:
+        folder = RunFolder(out, trainer.checkpoint(resumable=True), best, progress.rows, facts, held_out)
+        with closing(folder):
             yield folder
 
 

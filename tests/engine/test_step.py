@@ -121,6 +121,13 @@ def test_ema_by_hand(batches):
     torch.testing.assert_close(flat(step.ema.model), expected)
 
 
+@pytest.mark.parametrize(
+    ("overrides", "momentum"), [([], 1), (["train.ema_decay=0"], 0.1), (["train.ema_span=0"], 0.1)]
+)
+def test_statistics_are_smoothed_once(overrides, momentum):
+    assert make_step(*overrides).model.backbone.stem.norm.momentum == momentum
+
+
 def test_the_average_reaches_back_a_share_of_the_run(batches):
     step = make_step("train.ema_span=0.5")
     expected = None
