@@ -16,7 +16,6 @@ WITHOUT = {
     "no hold": ["schedule.hold=0"],
     "batch-norm momentum 0.03": ["train.norm_momentum=0.03"],
 }
-_IMAGENET = "model.backbone={type: timm, name: resnet18.a1_in1k, pretrained: true}"
 
 Job = tuple[str, str, dict[str, Any]]  # row, column, and the arguments of `detector.train`
 
@@ -65,23 +64,6 @@ def shares(bench: Bench) -> list[Row]:
 
 
 def against_stock(bench: Bench) -> list[Row]:
-    cases: dict[str, dict[str, Any]] = {
-        "from an ImageNet ResNet-18: voc, 192 px, 2 epochs": {
-            "data": "voc",
-            "imgsz": 192,
-            "epochs": 2,
-            "overrides": [_IMAGENET],
-        },
-        "a long run: bccd, 160 px, 200 epochs": {"data": "bccd", "imgsz": 160, "epochs": 200},
-        "from the peer's weights: bccd, 320 px, 5 epochs": {
-            "data": "bccd",
-            "imgsz": 320,
-            "epochs": 5,
-            "weights": str(bench.peer_weights),
-        },
-    }
-    jobs = []
-    for name, own in cases.items():
-        alike = own | {"overrides": ["scoring.multi_label=false", *own.get("overrides", [])]}
-        jobs += [(name, recipe, alike | {"config": f"recipes/{recipe}"}) for recipe in ("default", "stock")]
-    return _table(bench, jobs)
+    run = {"data": "bccd", "imgsz": 160, "epochs": 200, "overrides": ["scoring.multi_label=false"]}
+    name = "a long run: bccd, 160 px, 200 epochs"
+    return _table(bench, [(name, recipe, run | {"config": f"recipes/{recipe}"}) for recipe in ("default", "stock")])
