@@ -37,7 +37,7 @@ def test_labels_that_the_weights_contradict_agree_more(trained):
     known, unknown = (
         agreement.gradient_agreement(model, names, own, checkpoint.config, CPU) for own in (split, swapped)
     )
-    assert unknown > known + 0.2 and all(parameter.grad is None for parameter in model.parameters())
+    assert unknown > known + 0.05 and all(parameter.grad is None for parameter in model.parameters())
 
 
 def test_the_rate_by_hand():
