@@ -24,7 +24,7 @@ from detector.records import Detections
 from detector.report.study import study_columns
 from detector.schema import Config
 
-FORMAT_FILE = "study.json"
+FORMAT_FILE = "study-format.json"
 
 
 @dataclass
