@@ -11,7 +11,7 @@ import torch
 from benchmarks import accuracy, finetuning, gpu, indexing, inference, recipe, resizing, scoring, training
 from benchmarks.common import Bench
 from detector.files import write_text
-from detector.hardware import cores
+from detector.machine import cores
 from detector.report.tables import to_markdown
 
 BENCHMARKS = {

@@ -19,7 +19,7 @@ import numpy as np
 import yaml
 
 from detector.data.dataset import Dataset
-from detector.hardware import cores
+from detector.machine import cores
 from detector.records import Kind, Split
 
 Row = dict[str, Any]

@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks import inference
 from benchmarks.common import Bench, Row, time_peer_training, versus
-from detector.hardware import cores
+from detector.machine import cores
 
 FAST = ["train.compile=true", "train.cuda_graph=true", "train.paint_on_device=true"]
 _EPOCHS = 3  # the last is timed, once compilation and capture are over

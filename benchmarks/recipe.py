@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from benchmarks.common import Bench, Row
-from detector.hardware import cores
+from detector.machine import cores
 
 WITHOUT = {
     "default": [],

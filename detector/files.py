@@ -147,8 +147,8 @@ def write_json(path: PathLike, content: Any, indent: int | None = 2) -> None:
 
 
 @contextmanager
-def bulk_allocation() -> Iterator[None]:
-    """Pause the cycle collector, which doubles the time taken to parse a million small objects."""
+def paused_collection() -> Iterator[None]:
+    """Pause the cycle collector. For one, it doubles the time taken to parse a million small objects."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

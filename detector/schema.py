@@ -61,6 +61,7 @@ class ClosingConfig:
 @dataclass
 class AugmentConfig:
     mosaic: Share
+    mosaic_pool: Annotated[int, Range(0)]
     scale: Annotated[float, Range(0, 0.99)]
     translate: Share
     degrees: Annotated[float, Range(0, 180)]

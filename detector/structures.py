@@ -13,6 +13,11 @@ Features = dict[str, Tensor]  # (B, C, H, W) maps by level name, finest first
 Terms = dict[str, Tensor]  # the scalar parts of the loss, by name
 
 
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Only CUDA keeps the source alive until the copy is done, so only there does the host go on meanwhile."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 class Labels(NamedTuple):
     """The boxes of one image, in the pixels of the network's input."""
 
@@ -44,7 +49,7 @@ class Targets(NamedTuple):
     ignored: Tensor  # (B, A) bool: the point lies in an ignore region
 
     def to(self, device: torch.device) -> "Targets":
-        return Targets(*(tensor.to(device, non_blocking=True) for tensor in self))
+        return Targets(*(upload(tensor, device) for tensor in self))
 
 
 class Batch(NamedTuple):
@@ -54,7 +59,15 @@ class Batch(NamedTuple):
     targets: Targets
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(self.images.to(device, non_blocking=True), self.targets.to(device))
+        return Batch(upload(self.images, device), self.targets.to(device))
+
+    def part(self, images: slice) -> "Batch":
+        """Some of the images. The other images' boxes lose their points, and so become padding."""
+        points = self.targets.ignored.shape[1]
+        candidates = self.targets.candidates - images.start * points
+        is_own = (candidates >= 0) & (candidates < (images.stop - images.start) * points)
+        targets = self.targets._replace(candidates=candidates.where(is_own, -1), ignored=self.targets.ignored[images])
+        return Batch(self.images[images], targets)
 
 
 class Predictions(NamedTuple):
@@ -74,9 +87,6 @@ class Candidates(NamedTuple):
 
     boxes: Tensor  # (..., 4)
     scores: Tensor  # (..., K) from 0 to 1
-
-    def by_image(self) -> list["Candidates"]:
-        return [Candidates(boxes, scores) for boxes, scores in zip(self.boxes, self.scores, strict=True)]
 
 
 class Assignment(NamedTuple):

@@ -1,6 +1,8 @@
 import logging
+import multiprocessing
 import os
 import platform
+from concurrent.futures import ProcessPoolExecutor
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # test processes run side by side
 
@@ -11,7 +13,7 @@ from filelock import FileLock
 import detector
 from detector import cli as command_line
 from examples.shapes import make_shapes
-from tests.helpers import REAL_DATA, TINY
+from tests.helpers import REAL_DATA, TINY, call_in
 
 
 def pytest_runtest_setup(item):
@@ -57,6 +59,17 @@ def trained(tmp_path_factory):
             make_shapes(folder / "data", 240, 16, (128, 96))
             detector.train(folder / "data", folder / "run", overrides=TINY, epochs=10, imgsz=128, batch=8, device="cpu")
     return folder / "run/best.pt", folder / "data"
+
+
+@pytest.fixture(scope="module")
+def second_device():
+    """Calls a function in a process that has the device `pretend`. Returns its result and the device's `Tally`."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+
+        def call(function, *arguments, most_images=None):
+            return pool.submit(call_in, "tests.second_device", "tallied", function, arguments, most_images).result()
+
+        yield call
 
 
 @pytest.fixture

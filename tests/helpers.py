@@ -1,10 +1,13 @@
 """Small builders that several test files use."""
 
 import csv
+import importlib
+import io
 import json
 import os
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from xml.sax.saxutils import escape
 
@@ -12,6 +15,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from detector.cli import main
 from detector.data.clean import refuse_errors
 from detector.data.dataset import Dataset
 from detector.data.index import Record, build_split, numbered
@@ -164,3 +168,14 @@ def boxes_of(split):
         (int(i), split.names[c], *xyxy.round(6).tolist())
         for i, c, xyxy in zip(boxes.image, boxes.classes, boxes.xyxy, strict=True)
     ]
+
+
+def call_in(module, name, *arguments):
+    """For a process that imports what this one must not."""
+    return getattr(importlib.import_module(module), name)(*arguments)
+
+
+def printed_by(*words):
+    """Run a command in this process. Returns its exit code and all that it printed."""
+    with redirect_stdout(output := io.StringIO()), redirect_stderr(output):
+        return main(list(map(str, words))), output.getvalue()

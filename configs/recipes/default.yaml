@@ -6,7 +6,7 @@ train:
   batch: 16             # images in a step, over all processes
   imgsz: 640            # the longer side of the input, a multiple of 32
   seed: 0               # of the first weights, the order of images and the augmentation
-  device: auto          # cpu, cuda, cuda:1 ...
+  device: auto          # cpu, cuda, cuda:1, mps ...
   workers: null         # loader processes; null chooses from the device and the cores
   precision: auto       # float32, bfloat16 or float16; auto takes the fastest that the device has
   compile: false        # torch.compile the model and the loss; auto does it for runs long enough to repay it
@@ -48,6 +48,7 @@ loss:
 
 augment:
   mosaic: 1.0           # the probability that a sample is four images
+  mosaic_pool: 256      # they come from this many neighbours in the epoch's order, which saves decoding; 0 is from all
   scale: 0.5            # the most that a sample grows or shrinks, as a share
   translate: 0.1        # the most that it moves, as a share of its side
   degrees: 0.0          # the most that it turns

@@ -28,7 +28,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--overwrite": {"action": "store_true", "default": None, "help": "replace earlier results; never an input"},
     "--out": {"type": Path, "metavar": "DIR", "help": "write the results here"},
     "--imgsz": {**_NUMBER, "help": "the input's longer side, a multiple of 32"},
-    "--device": {"metavar": "D", "help": "cpu, cuda or cuda:N (default: a GPU if there is one)"},
+    "--device": {"metavar": "D", "help": "cpu, cuda, cuda:N or mps (default: CUDA if it is there)"},
     "--tile": {**_NUMBER, "help": "also look at overlapping tiles of N pixels"},
     "--max-det": {**_NUMBER, "help": "detections kept per image (default: all)"},
     "--conf": {"type": float, "default": 0.25, "metavar": "X", "help": "lowest score kept (default: 0.25)"},
@@ -69,6 +69,7 @@ def _evaluate(add: Add, parser: argparse.ArgumentParser) -> None:
     add("--protocol", choices=("coco", "voc07", "voc12", "kitti"), default="coco", help="the rules (default: coco)")
     add("--max-det", help="detections kept per image, and scored by COCO per image and class (default: by the data)")
     add("--imgsz", "--tile", "--device", "--json")
+    add("--batch", help="the most images that the model is given at once")
     add("--out", help="write a report here")
     add("--save", **_REPEATED, choices=("coco", "voc", "kitti"), help="put the detections in --out")
     add("--multi-label", action=argparse.BooleanOptionalAction, help="several classes a point (default: as trained)")
@@ -91,6 +92,7 @@ def _predict(add: Add, parser: argparse.ArgumentParser) -> None:
     add("--weights", required=True)
     add("source", nargs="+", metavar="SOURCE", help="image, folder, glob, video, stream URL, or a camera's number")
     add("--conf", "--max-det", "--imgsz", "--tile", "--device", "--json")
+    add("--batch", help="the most images that the model is given at once")
     add("--iou", type=float, default=0.7, metavar="X", help="overlap at which NMS drops a box (default: 0.7)")
     add("--precision", default="float32", help="float32 (default), bfloat16, float16 or auto, for a checkpoint")
     add("--cuda-graph", action="store_true", help="replay a checkpoint's model as a CUDA graph")

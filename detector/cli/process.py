@@ -11,6 +11,7 @@ import threading
 import warnings
 
 from detector import log
+from detector.machine import cores
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MMAP_THRESHOLDS = (256 << 20, 32 << 20)  # glibc 2.34 and older refuse anything above the second
@@ -23,6 +24,8 @@ class Terminated(KeyboardInterrupt):
 def set_up_process() -> None:
     os.environ.setdefault("OPENCV_LOG_LEVEL", "SILENT")  # we report unreadable files ourselves
     warnings.filterwarnings("ignore", "Image size .* decompression bomb")  # we have a limit of our own
+    if cores() < (os.cpu_count() or 1):  # PyTorch would start a thread for each of the machine's cores.
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)))
     _log_to_console()
     keep_freed_memory()
     if threading.current_thread() is threading.main_thread():

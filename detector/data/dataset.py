@@ -27,7 +27,7 @@ from detector.data.formats.yolo_splits import YAML_SUFFIXES, find_description
 from detector.data.images import SUFFIXES
 from detector.data.index import Layout, numbered, sorted_names
 from detector.errors import BadFile, UserError, abridge, suggest
-from detector.files import PathLike, Paths, bulk_allocation, one_or_many, read_bytes, read_lines, read_yaml
+from detector.files import PathLike, Paths, one_or_many, paused_collection, read_bytes, read_lines, read_yaml
 from detector.records import ANY_CLASS, Kind, Problem, Split, first_of_each, stack
 from detector.registry import PIECES
 
@@ -69,7 +69,7 @@ class Dataset:
         if name not in self.names:
             raise BadFile(self.path, f"has no split '{name}'. {suggest(name, self.names)}")
         if name not in self._loaded:
-            with bulk_allocation():
+            with paused_collection():
                 split = self.layout.splits[name]()
             self._loaded[name] = replace(split, problems=[*self.layout.problems, *split.problems])
         return self._loaded[name]

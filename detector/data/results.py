@@ -20,7 +20,7 @@ from detector.data.formats.yolo_names import names_among
 from detector.data.formats.yolo_rows import parse_row
 from detector.data.index import numbered
 from detector.errors import BadFile, suggest
-from detector.files import PathLike, bulk_allocation, read_json
+from detector.files import PathLike, paused_collection, read_json
 from detector.records import Detections, Images, Split
 
 Row = tuple[int, int, float, float, float, float, float]  # image, class, score, xyxy
@@ -34,7 +34,7 @@ def read_detections(path: PathLike, split: Split, layout: str = "coco") -> Detec
     path = Path(path)
     if not path.exists():
         raise BadFile(path, "no such file or folder")
-    with bulk_allocation():
+    with paused_collection():
         if path.is_file() and path.suffix.lower() != ".txt":
             return _read_coco(path, split)
         return _TextReader(path, split, layout).read()

@@ -117,6 +117,7 @@ def _tensorrt_engine(source: Path, info: ModelInfo) -> bytes:
     builder = library.Builder(logger)
     network = builder.create_network(1 << int(library.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser, settings = library.OnnxParser(network, logger), builder.create_builder_config()
+    settings.clear_flag(library.BuilderFlag.TF32)  # It is on by default, and rounds float32 to 10 bits.
     if not parser.parse(source.read_bytes()):
         raise UserError(f"TensorRT cannot read the model: {parser.get_error(0)}")
     if not info.fixed:

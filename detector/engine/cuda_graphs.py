@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from detector.files import paused_collection
+
 _EAGER_CALLS = 3  # for each shape, so that compilation, cuDNN's search and lazy state are done before capture
 _MAX_GRAPHS = 64
 
@@ -27,8 +29,10 @@ class Graphed:
             if self.calls[shapes] <= _EAGER_CALLS or len(self.graphs) == _MAX_GRAPHS:
                 return self._eager(tensors)
             graph, inputs = torch.cuda.CUDAGraph(), [tensor.clone() for tensor in tensors]
+            # Collecting garbage could free an earlier run's graphs, which CUDA forbids during a capture. The mode is
             # thread_local, because the loader's pinning thread calls into CUDA meanwhile.
-            with torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local"):
+            capture = torch.cuda.graph(graph, self.pool, self.stream, capture_error_mode="thread_local")
+            with paused_collection(), capture:
                 self.graphs[shapes] = graph, inputs, self.function(*inputs)
         graph, inputs, outputs = self.graphs[shapes]
         for fixed, tensor in zip(inputs, tensors, strict=True):

@@ -122,6 +122,7 @@ def load(
     max_det: int | None = None,
     imgsz: int | None = None,
     tile: int | None = None,
+    batch: int | None = None,
     device: str = "auto",
     precision: str = "float32",
     cuda_graph: bool = False,
@@ -135,6 +136,9 @@ def load(
         saved = load_checkpoint(weights)
         model = saved.build_model()
         runtime = TorchRuntime(model, saved.info(model), choose_device(device), precision, cuda_graph)
+    if batch is not None and batch < 1:
+        raise UserError(f"batch must be at least 1; got {batch}.")
+    runtime.at_once.most = runtime.at_once.most or batch
     return Predictor(runtime, selection, imgsz, tile)
 
 

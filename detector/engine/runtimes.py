@@ -14,12 +14,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from detector import log
 from detector.boxes import from_centre_size
 from detector.engine.cuda_graphs import Graphed
 from detector.engine.fast.packed import for_inference
 from detector.engine.fast.sparse import confident_candidates
 from detector.engine.inference import InputBatch, Runtime
 from detector.engine.info import KEY, ModelInfo
+from detector.engine.selection import by_image, confident
 from detector.errors import BadFile, UserError, require
 from detector.files import read_bytes
 from detector.hardware import autocast, choose_device, choose_precision, using
@@ -66,7 +68,7 @@ class TorchRuntime(ModelRuntime):
         images = batch.images.to(self.device)
         with autocast(self.device, self.precision):
             if self._graphed:
-                return self._graphed(images).by_image()
+                return confident(self._graphed(images), confidence)
             return confident_candidates(self.model, to_input(images), confidence)
 
 
@@ -76,18 +78,22 @@ class ExportRuntime(ModelRuntime):
     def __call__(self, batch: InputBatch, confidence: float) -> list[Candidates]:
         output = self.run(batch.images)[0]
         if self.info.nms:  # The rows are (image, x1, y1, x2, y2, score, class).
+            output = output.cpu()
             scores = F.one_hot(output[:, 6].long(), len(self.info.classes)) * output[:, 5:6]
-            masks = [output[:, 0] == image for image in range(len(batch.images))]
-            return [Candidates(output[mask, 1:5], scores[mask]) for mask in masks]
-        found = []
-        for points in output:  # (4 + K, A)
-            passing = points[:, points[4:].amax(0) > confidence].T
-            found.append(Candidates(from_centre_size(passing[:, :4]), passing[:, 4:]))
-        return found
+            return by_image(output[:, 0], Candidates(output[:, 1:5], scores), len(batch.images))
+        points = output.transpose(1, 2)  # (B, A, 4 + K)
+        return confident(Candidates(from_centre_size(points[..., :4]), points[..., 4:]), confidence)
 
     def run(self, images: Tensor) -> list[Tensor]:
         """The graph's own outputs for (B, H, W, 3) uint8 RGB images."""
         raise NotImplementedError
+
+
+def _settle_for_cpu(device: str, cause: str) -> None:
+    """A device that the user has named is never swapped for another."""
+    if device != "auto":
+        raise UserError(f"{cause}. To go on without the device, use --device cpu.")
+    log.warning("%s. This runs on the CPU.", cause)
 
 
 class OnnxRuntime(ExportRuntime):
@@ -104,6 +110,9 @@ class OnnxRuntime(ExportRuntime):
             self.session = library.InferenceSession(data, options, providers=providers)
         except Exception as error:  # its errors share no narrower base
             raise BadFile(path, f"ONNX Runtime cannot load it: {error}") from error
+        # It falls back to the CPU by itself when it was built without CUDA, or cannot load CUDA's libraries.
+        if chosen.type != "cpu" and "CUDAExecutionProvider" not in self.session.get_providers():
+            _settle_for_cpu(device, f"ONNX Runtime cannot use {chosen}. For CUDA, it needs the onnxruntime-gpu package")
         metadata = self.session.get_modelmeta().custom_metadata_map.get(KEY)
         super().__init__(ModelInfo.from_json(metadata, path), torch.device("cpu"))
 
@@ -116,6 +125,8 @@ class OpenVinoRuntime(ExportRuntime):
     """Compiles the model for each input shape, which runs much faster than one compiled for any shape."""
 
     def __init__(self, path: Path, device: str) -> None:
+        if device not in ("auto", "cpu"):
+            _settle_for_cpu(device, "An OpenVINO model runs on the CPU")
         library = openvino()
         core = library.Core()
         try:
@@ -197,7 +208,8 @@ class TensorRtRuntime(ExportRuntime):
             outputs.append(planes.new_empty(tuple(self.context.get_tensor_shape("output0"))))
             self.context.set_tensor_address("images", planes.data_ptr())
             self.context.set_tensor_address("output0", outputs[-1].data_ptr())
-            self.context.execute_async_v3(torch.cuda.current_stream(self.device).cuda_stream)
+            if not self.context.execute_async_v3(torch.cuda.current_stream(self.device).cuda_stream):
+                raise UserError("TensorRT could not run the engine; its log is above.")
         return [torch.cat(outputs)]
 
 

@@ -12,7 +12,6 @@ from detector.data.class_names import match_names
 from detector.data.identity import image_keys
 from detector.data.index import numbered
 from detector.data.splits import HOLDOUT
-from detector.engine.inference import batches_by_shape
 from detector.engine.predictor import Predictor
 from detector.engine.sources import ahead
 from detector.errors import UserError, abridge
@@ -29,7 +28,7 @@ def detect_split(predictor: Predictor, split: Split, degrade: Degrade = np.asarr
         return batch, [degrade(predictor.read(str(split.images.file[index]))) for index in batch]
 
     frames = [predictor.frame(size) for size in split.images.size]
-    batches = batches_by_shape(frames, predictor.runtime.device, 1 if predictor.tile else None)
+    batches = ([index] for index in range(len(split))) if predictor.tile else predictor.runtime.batches(frames)
     found: dict[int, Detections] = {}
     seconds = 0.0
     with tqdm(total=len(split), desc="detecting", leave=False, disable=None) as bar:

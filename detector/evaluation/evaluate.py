@@ -46,7 +46,7 @@ def evaluate(
     """Score `weights` or `detections`. The figures are returned, and written to `json` if that is given.
 
     `out` receives the report, and the detections in each format of `save`. `predictor_options` are `imgsz`,
-    `tile` and `device`.
+    `tile`, `batch` and `device`.
     """
     if (weights is None) == (detections is None):
         raise UserError("Give either weights or detections to score.")

@@ -19,6 +19,7 @@ from detector.structures import Batch, Labels, Sample, Targets
 Pack = Callable[[Sequence[Labels], tuple[int, int]], Targets]  # labels, and the images' height and width
 
 _ORDER, _SAMPLE = 0, 1  # separate streams of random numbers
+_MOST_PROCESSES = 8
 
 
 class Request(NamedTuple):
@@ -29,6 +30,14 @@ class Request(NamedTuple):
     size: int  # the side of its square images
     mosaic: bool  # false in the run's closing span
     flips: bool = True
+
+
+class Draw(NamedTuple):
+    """One sample's plan, with what it was drawn from."""
+
+    plan: Plan
+    partners: np.ndarray
+    rng: np.random.Generator
 
 
 class Batches:
@@ -43,7 +52,9 @@ class Batches:
         self.planner = Planner(split, store.sizes, config.augment)
         self.seed, self.slots, self.batch = config.train.seed, slots, slots.stop
         self.steps = math.ceil(len(store) / self.batch)
-        self._order_epoch, self._order = -1, np.empty(0, np.int64)
+        self.pool = config.augment.mosaic_pool
+        self._everything = np.arange(len(store))
+        self._order_epoch, self._order = -1, self._everything
         self._build_augmentations()
 
     def __getitem__(self, request: Request) -> Batch:
@@ -53,26 +64,43 @@ class Batches:
     def samples(self, request: Request) -> tuple[torch.Tensor, list[Labels]]:
         images = np.empty((len(self.slots), request.size, request.size, 3), np.uint8)
         labels = []
-        for (plan, rng), image in zip(self.draws(request), images, strict=True):
-            labels.append(self._sample(plan, rng, request, out=image))
+        for draw, image in zip(self.draws(request), images, strict=True):
+            labels.append(self._sample(draw, request, out=image))
         return torch.from_numpy(images), labels
 
-    def draws(self, request: Request) -> Iterator[tuple[Plan, np.random.Generator]]:
-        """Each sample's plan, with the generator that it came from."""
+    def draws(self, request: Request) -> Iterator[Draw]:
         if self._order_epoch != request.epoch:
             rng = np.random.default_rng([self.seed, request.epoch, _ORDER])
             self._order_epoch, self._order = request.epoch, rng.permutation(len(self.store))
         for slot in self.slots:
             position = request.step * self.batch + slot
             rng = np.random.default_rng([self.seed, request.epoch, _SAMPLE, position])
-            image = self._order[position % len(self.store)]
-            yield self.planner.plan(image, request.size, request.mosaic, rng, request.flips), rng
+            place = position % len(self.store)
+            partners = self._partners(place)
+            plan = self.planner.plan(self._order[place], partners, request.size, request.mosaic, rng, request.flips)
+            yield Draw(plan, partners, rng)
 
-    def _sample(self, plan: Plan, rng: np.random.Generator, request: Request, out: np.ndarray) -> Labels:
+    def _partners(self, place: int) -> np.ndarray:
+        """The images that may share a sample with the one at this place in the epoch's order.
+
+        The order is cut into pools, so that an image's uses lie close together and one decoding serves them all. Every
+        eighth image of a pool falls to the same process, whether there are 1, 2, 4 or 8.
+        """
+        count = len(self.store)
+        if not self.pool or count <= self.pool:
+            return self._everything
+        pools = math.ceil(count / self.pool)
+        own = place * pools // count
+        start, stop = math.ceil(own * count / pools), math.ceil((own + 1) * count / pools)
+        return self._order[start + (place - start) % _MOST_PROCESSES : stop : _MOST_PROCESSES]
+
+    def _sample(self, draw: Draw, request: Request, out: np.ndarray) -> Labels:
         """Paint one sample into `out`, and apply any extra augmentations to it."""
+        plan, partners, rng = draw
 
         def another() -> Sample:
-            other = self.planner.plan(int(rng.integers(len(self.store))), request.size, True, rng, request.flips)
+            image = partners[rng.integers(len(partners))]
+            other = self.planner.plan(image, partners, request.size, True, rng, request.flips)
             return paint(other, self.store, np.empty_like(out))
 
         sample = paint(plan, self.store, out)

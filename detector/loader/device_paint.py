@@ -10,7 +10,7 @@ from detector import log
 from detector.data.images import PAD_VALUE
 from detector.loader.batches import Batches, Request
 from detector.loader.store import ImageStore
-from detector.structures import Batch, Targets
+from detector.structures import Batch, Targets, upload
 
 _TILES = 4
 _SHARE_OF_FREE_MEMORY = 0.5
@@ -18,7 +18,7 @@ _SHARE_OF_FREE_MEMORY = 0.5
 
 def plan_batch(source: Batches, request: Request) -> tuple[list[Tensor], Targets]:
     """The loader's half: the tensors that `paint_batch` takes, and the targets. No pixels."""
-    store, plans = source.store, [plan for plan, _ in source.draws(request)]
+    store, plans = source.store, [draw.plan for draw in source.draws(request)]
     images = np.stack([np.resize(plan.images, _TILES) for plan in plans])  # a single tile is repeated
     matrices = np.stack([np.resize(plan.matrices, (_TILES, 2, 3)) for plan in plans])
     linear, gains = np.linalg.inv(matrices[..., :2]), np.stack([plan.gains for plan in plans])
@@ -42,7 +42,7 @@ class DevicePainter:
         self.paint = torch.compile(paint_batch, dynamic=False) if compiled else paint_batch
 
     def __call__(self, tensors: list[Tensor], targets: Targets, size: int) -> Batch:
-        on_device = [tensor.to(self.pixels.device, non_blocking=True) for tensor in tensors]
+        on_device = [upload(tensor, self.pixels.device) for tensor in tensors]
         try:
             return Batch(self.paint(self.pixels, size, *on_device), targets)
         except torch._dynamo.exc.TorchDynamoException:

@@ -65,14 +65,19 @@ class Planner:
         self.classes = split.boxes.classes
         self.ignore = split.boxes.kind != Kind.OBJECT
 
-    def plan(self, index: int, size: int, mosaic: bool, rng: np.random.Generator, flips: bool = True) -> Plan:
-        """Plan a `size` × `size` sample around image `index`. `mosaic` is false in the run's closing span."""
+    def plan(
+        self, index: int, partners: np.ndarray, size: int, mosaic: bool, rng: np.random.Generator, flips: bool = True
+    ) -> Plan:
+        """Plan a `size` × `size` sample around image `index`. A mosaic draws its other three from `partners`.
+
+        `mosaic` is false in the run's closing span.
+        """
         config = self.config if mosaic else self.closing
 
         # The T tiles are laid out near the origin, each with a longer side of 1. Four tiles each put a corner on a
         # random centre, and a single tile puts its middle on the origin.
         if mosaic and rng.random() < config.mosaic:
-            images = np.array([index, *rng.integers(len(self.sizes), size=3)])[rng.permutation(4)]
+            images = np.array([index, *partners[rng.integers(len(partners), size=3)]])[rng.permutation(4)]
             centre = rng.uniform(-0.5, 0.5, 2)
             on_centre = _CENTRE_CORNERS
         else:

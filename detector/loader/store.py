@@ -9,6 +9,7 @@ from tqdm.contrib.concurrent import thread_map
 from detector.data.depth import AUTO, PixelRange
 from detector.data.images import fitted_size, read_image, resize
 from detector.errors import BadFile
+from detector.loader.recent import RecentImages
 from detector.records import Images
 
 
@@ -25,6 +26,7 @@ class ImageStore:
         self.starts = np.concatenate([[0], (self.sizes.prod(1) * 3).cumsum()])
         self.bytes = int(self.starts[-1])
         self.pixels: torch.Tensor | None = None
+        self.recent: RecentImages | None = None
         if self.bytes <= budget:
             self.pixels = torch.from_numpy(np.empty(self.bytes, np.uint8))  # NumPy asks for huge pages
             if shared:
@@ -32,14 +34,27 @@ class ImageStore:
             bar: dict[str, Any] = {"desc": "decoding", "leave": False, "disable": None, "delay": 1}
             thread_map(lambda index: np.copyto(self[index], self._decode(index)), range(len(self)), **bar)
 
+    def keep_recent(self, count: int, budget: float, shared: bool) -> None:
+        """Where not all images are kept, keep the last `count` that were decoded, or as many as fit in `budget`."""
+        largest = int(np.diff(self.starts).max())
+        slots = int(min(count, len(self), budget / largest))
+        if self.pixels is None and slots:
+            self.recent = RecentImages(len(self), slots, largest, shared)
+
     def __len__(self) -> int:
         return len(self.files)
 
     def __getitem__(self, index: int) -> np.ndarray:
-        if self.pixels is None:
+        width, height = self.sizes[index].tolist()
+        if self.pixels is not None:
+            return self.pixels.numpy()[self.starts[index] : self.starts[index + 1]].reshape(height, width, 3)
+        if self.recent is None:
             return self._decode(index)
-        width, height = self.sizes[index]
-        return self.pixels.numpy()[self.starts[index] : self.starts[index + 1]].reshape(height, width, 3)
+        image = self.recent.get(index, (height, width, 3))
+        if image is None:
+            image = self._decode(index)
+            self.recent.put(index, image)
+        return image
 
     def _decode(self, index: int) -> np.ndarray:
         image = read_image(str(self.files[index]), self.pixel_range)

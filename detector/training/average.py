@@ -63,3 +63,10 @@ def set_norm_momentum(model: nn.Module, settings: TrainConfig) -> None:
     for module in model.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = momentum
+
+
+def stop_counting_batches(model: nn.Module) -> None:
+    """Batch norm spends an operation in each step on a count, which it reads only if it has no momentum."""
+    for module in model.modules():
+        if type(module) is nn.BatchNorm2d:
+            module.num_batches_tracked = None

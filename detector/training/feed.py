@@ -6,11 +6,11 @@ from functools import partial
 
 from detector import log
 from detector.errors import UserError
-from detector.hardware import cores, free_shared_memory, machine_memory
 from detector.loader.batches import Batches, Pack, Request
 from detector.loader.device_paint import DevicePainter, plan_batch, why_not_on_device
 from detector.loader.store import ImageStore
 from detector.loader.workers import load
+from detector.machine import cores, free_shared_memory, memory
 from detector.records import Split
 from detector.schema import Config, TrainConfig
 from detector.structures import Batch
@@ -24,13 +24,16 @@ class Feed:
         self.settings, self.device = config.train, world.device
         self.batch = _batch_size(config.train, len(split), world)
         self.workers = _workers(config.train, world)
-        memory = machine_memory() / 2 if config.data.store_gb is None else config.data.store_gb * 2**30
+        room = memory() / 2
+        wanted = room if config.data.store_gb is None else config.data.store_gb * 2**30
         if self.workers:
-            memory = min(memory, free_shared_memory() / 2)  # The other half is left for batches.
-        budget = memory / world.on_this_machine
-        store = ImageStore(
-            split.images, config.train.imgsz, budget, shared=self.workers > 0, pixel_range=config.data.pixel_range
-        )
+            room = min(room, free_shared_memory() / 2)  # The other half is left for batches.
+            wanted = min(wanted, free_shared_memory() / 2)
+        budget, shared = wanted / world.on_this_machine, self.workers > 0
+        store = ImageStore(split.images, config.train.imgsz, budget, shared, config.data.pixel_range)
+        # The workers are up to two batches each ahead, and so may be in several pools at once.
+        ahead = (2 * self.workers + 1) * self.batch
+        store.keep_recent((2 * config.augment.mosaic_pool + ahead) // world.size, room / world.on_this_machine, shared)
         self.spare_bytes = budget if store.pixels is None else budget - store.bytes
         self.source = Batches(split, store, config, pack, range(world.rank, self.batch, world.size))
         where = "decoded as they are read" if store.pixels is None else f"kept in {store.bytes / 2**20:,.0f} MB"

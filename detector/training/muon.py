@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from detector.training.orthogonal import PaddedGroups, divided, end_to_end, orthogonalise_by_shape
+
 _FULL_RATE_INPUTS = 8
 
 
@@ -19,18 +21,6 @@ def normalised_kernels(model: nn.Module) -> dict[str, Tensor]:
         if isinstance(module, nn.Conv2d) and isinstance(following, nn.BatchNorm2d):
             kernels[f"{path}.weight"] = module.weight
     return kernels
-
-
-def orthogonalise(matrices: Tensor, steps: int) -> Tensor:
-    """Bring the singular values of (N, rows, columns) matrices near 1, by Newton-Schulz iteration."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT, steps).mT
-    a, b, c = 3.4445, -4.7750, 2.0315  # These give the steepest rise from zero that stays near 1.
-    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-7)
-    for _ in range(steps):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
 
 
 class Muon(torch.optim.Optimizer):
@@ -46,6 +36,7 @@ class Muon(torch.optim.Optimizer):
         super().__init__(groups, {"orthogonal": False, "lr": adam_lr, "fused": True})
         self.precision = torch.bfloat16 if precision == torch.bfloat16 else torch.float32
         self.at_full_rate = set(at_full_rate)
+        self._padded: dict[tuple[torch.Size, ...], PaddedGroups] = {}  # by the shapes of the matrices
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
@@ -59,29 +50,33 @@ class Muon(torch.optim.Optimizer):
                 self._adam(group, parameters, overflowed)
 
     def _muon(self, group: dict[str, Any], parameters: list[Any], overflowed: Tensor | None) -> None:
-        gradients = [parameter.grad for parameter in parameters]
-        momenta = self._buffers(parameters, "momentum")
+        # Each kernel is taken with its input channels last, as it lies in memory.
+        weights = [parameter.movedim(1, -1) for parameter in parameters]
+        gradients = [parameter.grad.movedim(1, -1) for parameter in parameters]
+        momenta = [momentum.movedim(1, -1) for momentum in self._buffers(parameters, "momentum")]
         lr = group["lr"]
         if overflowed is not None:
             # A rate of zero leaves the weights alone, and a gradient equal to the momentum leaves that alone.
             lr = lr * (overflowed == 0)
-            gradients = [torch.where(overflowed > 0, *pair) for pair in zip(momenta, gradients, strict=True)]
+            harmless = torch.where(overflowed > 0, end_to_end(momenta), end_to_end(gradients))
+            gradients = divided(harmless, [weight.shape for weight in weights])
         torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
         torch._foreach_lerp_(gradients, momenta, group["momentum"])  # This is Nesterov's look ahead.
-        torch._foreach_mul_(parameters, 1 - lr * group["weight_decay"])
 
-        # Kernels of one shape are orthogonalised together, with their input channels last as they lie in memory.
-        by_shape = defaultdict(list)
-        for parameter, gradient in zip(parameters, gradients, strict=True):
-            by_shape[parameter.shape].append((parameter.movedim(1, -1), gradient.movedim(1, -1)))
-        for pairs in by_shape.values():
-            weights, directions = zip(*pairs, strict=True)
-            stacked = torch.stack(directions)
-            matrices = stacked.flatten(2).to(self.precision)  # (N, out, rest)
-            update = orthogonalise(matrices, group["steps"]).to(stacked.dtype)
-            tallness = max(1, matrices.shape[1] / matrices.shape[2])
-            update = update * (lr * tallness**0.5)
-            torch._foreach_sub_(weights, update.reshape(stacked.shape).unbind())
+        updates = self._orthogonalise([gradient.flatten(1) for gradient in gradients], group["steps"])  # (out, rest)
+        if tall := [update for update in updates if update.shape[0] > update.shape[1]]:
+            torch._foreach_mul_(tall, [(update.shape[0] / update.shape[1]) ** 0.5 for update in tall])
+        torch._foreach_mul_(updates, lr)
+        torch._foreach_mul_(weights, 1 - lr * group["weight_decay"])
+        torch._foreach_sub_(weights, [own.view_as(weight) for own, weight in zip(updates, weights, strict=True)])
+
+    def _orthogonalise(self, matrices: list[Tensor], steps: int) -> list[Tensor]:
+        if matrices[0].is_cpu:
+            return orthogonalise_by_shape(matrices, steps, self.precision)
+        shapes = tuple(matrix.shape for matrix in matrices)
+        if shapes not in self._padded:
+            self._padded[shapes] = PaddedGroups(shapes, matrices[0].device)
+        return self._padded[shapes].orthogonalise(matrices, steps, self.precision)
 
     def _adam(self, group: dict[str, Any], parameters: list[Any], overflowed: Tensor | None) -> None:
         by_share = defaultdict(list)

@@ -22,7 +22,7 @@ from detector.engine.checkpoint import Checkpoint, load_checkpoint
 from detector.engine.checkpoint.download import local_file
 from detector.errors import BadFile, UserError, abridge
 from detector.files import PathLike, Paths, one_or_many
-from detector.hardware import choose_device, using
+from detector.hardware import choose_device, is_out_of_memory, using
 from detector.model import build_model
 from detector.records import Kind
 from detector.report.plots import plot_training
@@ -120,7 +120,7 @@ def resume(
 def _run(job: _Job) -> CsvRow:
     device = choose_device(job.config.train.device)
     # The run seeds PyTorch, and the caller gets its own random numbers back afterwards.
-    own_randomness = torch.random.fork_rng([device] if device.type == "cuda" else [])
+    own_randomness = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
     with own_randomness, using(device), join_world(device) as world, ExitStack() as stack:
         with world.failing_together():
             dataset = Dataset(job.data)
@@ -264,7 +264,9 @@ def _open_folder(job: _Job, trainer: Trainer, dataset: Dataset, data: TrainingDa
 def _explaining_memory() -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
         raise UserError("The device ran out of memory. Use a smaller --batch or --imgsz, and a new --out.") from error
 
 

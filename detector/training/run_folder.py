@@ -3,6 +3,7 @@
 import platform
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -14,7 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from torch.utils.tensorboard import SummaryWriter
 
-from detector import __version__
+from detector import __version__, log
 from detector.config import config_to_yaml
 from detector.engine.checkpoint import Checkpoint
 from detector.engine.checkpoint.migrations import FORMAT
@@ -23,6 +24,8 @@ from detector.files import PathLike, read_json, write_bytes, write_json, write_t
 from detector.report.tables import columns, to_csv
 from detector.text import one_line
 from detector.training.history import CsvRow
+
+_WAITS = (0.1, 0.4, 1.5, 8)  # seconds
 
 
 def new_folder(parent: Path = Path("runs")) -> Path:
@@ -102,12 +105,28 @@ class RunFolder:
 
     def _write(self, files: dict[str, bytes], history: list[CsvRow]) -> None:
         for name, data in files.items():
-            write_bytes(self.path / name, data)
+            _write_patiently(self.path / name, data)
         if history:
             trained = [row for row in history if row["epoch"]]  # epoch 0 lacks columns, and must not reorder them
-            write_text(self.path / "metrics.csv", to_csv(history, first=columns(trained)))
+            self._write_metrics(to_csv(history, first=columns(trained)))
             for key in history[-1].keys() - {"epoch"}:
                 self._board.add_scalar(key, history[-1][key], history[-1]["epoch"])
+
+    def _write_metrics(self, table: str) -> None:
+        """On Windows, a file that is open in a spreadsheet cannot be replaced. That must not end the run."""
+        stand_in = self.path / "metrics-latest.csv"
+        try:
+            write_text(self.path / "metrics.csv", table)
+        except BadFile as error:
+            if not _is_held(error):
+                raise
+            if not stand_in.exists():
+                log.warning("Another program holds metrics.csv. Until it lets go, the rows are in %s.", stand_in.name)
+            with suppress(BadFile):  # last.pt has the rows too.
+                write_text(stand_in, table)
+        else:
+            with suppress(PermissionError):
+                stand_in.unlink(missing_ok=True)
 
     def close(self) -> None:
         self._writer.shutdown()
@@ -115,6 +134,22 @@ class RunFolder:
             self._board.close()
         if not isinstance(sys.exception(), UserError):  # or it is being reported already
             self.wait()
+
+
+def _write_patiently(path: Path, data: bytes) -> None:
+    """On Windows, a checkpoint cannot be replaced while a prediction or a virus scanner reads it."""
+    for seconds in _WAITS:
+        try:
+            return write_bytes(path, data)
+        except BadFile as error:
+            if not _is_held(error):
+                raise
+        time.sleep(seconds)
+    write_bytes(path, data)
+
+
+def _is_held(error: BadFile) -> bool:
+    return isinstance(error.__cause__, PermissionError)
 
 
 def _provenance() -> dict[str, Any]:

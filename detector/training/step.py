@@ -16,7 +16,7 @@ from detector.loss.branch import Normaliser, one_process_normaliser
 from detector.model import Detector, to_input
 from detector.schema import Config, LossConfig
 from detector.structures import Batch, Terms
-from detector.training.average import Averager, set_norm_momentum
+from detector.training.average import Averager, set_norm_momentum, stop_counting_batches
 from detector.training.freezing import freeze
 from detector.training.optimisers import build_optimizer
 from detector.training.processes import World
@@ -58,7 +58,7 @@ class Step:
         terms = self.learner(batch)
 
         # Each term is a mean over the assigned points. YOLOv8's rates are meant for their sum times the batch size.
-        loss = torch.stack(list(terms.values())).sum() * self.batch_size
+        loss = torch.stack(list(terms.values())).sum() * (len(batch.images) * self.processes)
         self.scaler.scale(loss).backward()  # The scaler does nothing unless the precision is float16.
 
         if update:
@@ -81,7 +81,7 @@ class Step:
         settings = config.train
         self.device = world.device
         self.precision = choose_precision(settings.precision, self.device)
-        self.batch_size = batch_size
+        self.batch_size, self.processes = batch_size, world.size
         self.steps_per_update = max(round(settings.accumulate_to / batch_size), 1)
         self.clip_norm = settings.clip_norm
 
@@ -96,6 +96,7 @@ class Step:
         # Validation runs the averaged learner in float32, and in each process by itself.
         self.averaged = Learner(copy.deepcopy(model), config.loss).to(self.device)
         self.averager = Averager(learner, self.averaged, settings)
+        stop_counting_batches(model)
 
         self.optimizer = build_optimizer(config.optimizer, model, self.criterion, self.precision)
         self.peak_rates = [float(group["lr"]) for group in self.optimizer.param_groups]
@@ -113,11 +114,14 @@ class Step:
         }
 
     def load_state_dict(self, state: dict[str, Any], averaged_weights: dict[str, torch.Tensor]) -> None:
-        self.model.load_state_dict(state["model"])
+        self.model.load_state_dict(state["model"], strict=False)  # It may hold batch norm's counts.
         self.criterion.load_state_dict(state["criterion"])
         self.averaged.model.load_state_dict(averaged_weights)
         self.averaged.criterion.load_state_dict(state["averaged_criterion"])
         self.averager.updates = state["ema_updates"]
+        for saved, group in zip(state["optimizer"]["param_groups"], self.optimizer.param_groups, strict=True):
+            if "capturable" in group:  # This goes by the device, which need not be the one that the run began on.
+                saved["capturable"] = group["capturable"]
         self.optimizer.load_state_dict(state["optimizer"])
         if state["scaler"]:  # It is empty if the run began in another precision.
             self.scaler.load_state_dict(state["scaler"])

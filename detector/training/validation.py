@@ -1,7 +1,7 @@
 """Validation during training: the loss terms and COCO AP of the averaged model, in one pass."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -9,15 +9,17 @@ import torch
 from detector.data.clean import clean
 from detector.data.images import Letterbox
 from detector.engine.fast.packed import for_inference
-from detector.engine.inference import InputBatch, Runtime, infer
-from detector.engine.selection import scoring_selection
+from detector.engine.inference import InputBatch, Runtime, infer, same_shapes
+from detector.engine.selection import confident, scoring_selection
+from detector.hardware import AtOnce
 from detector.loader.batches import Pack
 from detector.loader.store import ImageStore
 from detector.metrics.coco import score_coco
 from detector.model import to_input
 from detector.records import Detections, Kind, Split, rows
 from detector.schema import VALIDATION_FIGURES, Config
-from detector.structures import Candidates, Labels, Targets
+from detector.structures import Candidates, Labels, Targets, Terms
+from detector.training.few_shapes import equal_batches, on_few_canvases
 from detector.training.history import Validation
 from detector.training.processes import World
 from detector.training.step import Learner
@@ -35,12 +37,16 @@ class Validator:
             self.shard.images, config.train.imgsz, store_budget, pixel_range=config.data.pixel_range
         )
         self.frames = [Letterbox.plan(size, config.train.imgsz) for size in self.shard.images.size]
+        if world.device.type != "cpu":
+            self.frames = on_few_canvases(self.frames)
+        self.at_once = AtOnce("Validation", most=config.train.batch // world.size)
         self.selection = scoring_selection(split, multi_label=config.scoring.multi_label)
 
     @torch.no_grad()
     def __call__(self, averaged: Learner) -> Validation:
-        """Runs in float32, so that the figures are those that `evaluate` gives."""
+        """Runs in float32, so that on a CPU the figures are those that `evaluate` gives."""
         runtime = _LossKeepingRuntime(averaged, self.world.device, self._targets)
+        runtime.at_once = self.at_once  # What one validation learns of the memory holds for the next.
         found = infer(runtime, self.frames, self.store.__getitem__, self.selection)
 
         by_image: dict[int, Detections] = {}
@@ -48,12 +54,11 @@ class Validator:
             by_image |= part
         figures = score_coco(self.split, Detections.joined(by_image)).figures
 
-        sums: dict[str, torch.Tensor] = defaultdict(lambda: torch.zeros(()))
-        for own_sums in self.world.gather({name: value.cpu() for name, value in runtime.loss_sums.items()}):
-            for name, value in own_sums.items():
-                sums[name] += value
-        losses = {name: float(value / len(self.split)) for name, value in sums.items()}
-        return Validation(losses, **{name: figures[name] for name in VALIDATION_FIGURES})
+        losses: dict[str, float] = defaultdict(float)
+        for count, means in self.world.gather((len(self.shard), runtime.mean_losses())):
+            for name, mean in means.items():
+                losses[name] += mean * count / len(self.split)
+        return Validation(dict(losses), **{name: figures[name] for name in VALIDATION_FIGURES})
 
     def _targets(self, batch: InputBatch) -> Targets:
         labels = []
@@ -68,9 +73,22 @@ class _LossKeepingRuntime(Runtime):
 
     def __init__(self, learner: Learner, device: torch.device, targets_of: Callable[[InputBatch], Targets]) -> None:
         super().__init__(device, learner.model.needs_nms)
-        self.model = for_inference(learner.model, device)
+        # On a GPU, making a fused copy would take longer than it saves.
+        self.model = for_inference(learner.model, device) if device.type == "cpu" else learner.model
         self.criterion, self.targets_of = learner.criterion, targets_of
-        self.loss_sums: dict[str, torch.Tensor] = {}
+        self.loss_sums: Terms = {}
+        self.images_seen = 0
+
+    def batches(self, frames: Sequence[Letterbox]) -> Iterator[list[int]]:
+        if self.device.type == "cpu":
+            yield from super().batches(frames)
+            return
+        for members in same_shapes(frames):
+            yield from equal_batches(members, self.batch_size(frames[members[0]].canvas))
+
+    def mean_losses(self) -> dict[str, float]:
+        sums = torch.stack(list(self.loss_sums.values())).tolist() if self.loss_sums else []
+        return {name: own / self.images_seen for name, own in zip(self.loss_sums, sums, strict=True)}
 
     def __call__(self, batch: InputBatch, confidence: float) -> list[Candidates]:
         images = to_input(batch.images.to(self.device))
@@ -78,4 +96,5 @@ class _LossKeepingRuntime(Runtime):
         terms = self.criterion(predictions, self.targets_of(batch).to(self.device), images, features)
         for name, value in terms.items():
             self.loss_sums[name] = self.loss_sums.get(name, 0) + len(images) * value
-        return self.model.decode(predictions).by_image()
+        self.images_seen += len(images)
+        return confident(self.model.decode(predictions), confidence)

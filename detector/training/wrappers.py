@@ -1,10 +1,11 @@
 """Faster or wider ways to run a `Step`. Each takes something that runs a step, and is called in the same way.
 
-`Compiled` and `InProcesses` also change the step's learner in place, which is how PyTorch applies those two.
+`Compiled` and `InProcesses` also change the step's learner in place, as `cast_together` does.
 """
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 from detector import log
 from detector.engine.cuda_graphs import Graphed
 from detector.errors import UserError
+from detector.hardware import AtOnce
 from detector.structures import Batch, Targets, Terms
+from detector.training.casting import cast_together
 from detector.training.processes import World
 from detector.training.step import Step
 
@@ -29,10 +32,14 @@ def wrap(step: Step, world: World, compiled: bool, cuda_graph: bool) -> RunStep:
     run: RunStep = step
     if compiled:
         run = Compiled(run, step)
-    if world.size > 1:
-        run = InProcesses(run, step)
-    if cuda_graph:
-        if world.device.type != "cuda" or world.size > 1 or step.steps_per_update > 1:
+    elif step.precision != torch.float32 and world.device.type != "cpu":
+        cast_together(step.model, step.learner, step.precision)
+    # One process cannot take a step again while the others wait for its gradients.
+    run = InProcesses(run, step) if world.size > 1 else InParts(run, step)
+    if cuda_graph and world.device.type != "cuda":
+        log.warning("train.cuda_graph is left off, since the device is %s.", world.device)
+    elif cuda_graph:
+        if world.size > 1 or step.steps_per_update > 1:
             raise UserError("train.cuda_graph needs one GPU, and train.accumulate_to no larger than the batch.")
         run = Replayed(run, step)
     return run
@@ -56,6 +63,31 @@ class Compiled:
             vars(self.model).pop("features_and_predictions", None)
             vars(self.criterion).pop("forward", None)
             return self.run(batch, update)
+
+
+class InParts:
+    """Adds up the gradients of smaller batches, once a whole one has not fitted the device's memory."""
+
+    def __init__(self, run: RunStep, step: Step) -> None:
+        self.run, self.optimizer = run, step.optimizer
+        self.at_once = AtOnce("Training, which adds up the gradients of a batch's parts,")
+
+    def __call__(self, batch: Batch, update: bool) -> Terms:
+        return self.at_once.attempt(len(batch.images), partial(self._run_parts, batch, update))
+
+    def _run_parts(self, batch: Batch, update: bool, parts: list[slice]) -> Terms:
+        try:
+            if len(parts) == 1:
+                return self.run(batch, update)
+            means: Terms = {}
+            for part in parts:
+                terms = self.run(batch.part(part), update and part is parts[-1])
+                for name, value in terms.items():
+                    means[name] = means.get(name, 0) + value * (part.stop - part.start) / len(batch.images)
+            return means
+        except RuntimeError:
+            self.optimizer.zero_grad()  # The next attempt must not add to a half-finished one.
+            raise
 
 
 class InProcesses:

@@ -83,12 +83,14 @@ def test_without_augmentation_a_sample_is_the_centred_picture(tmp_path):
 def test_geometry_stays_within_its_limits_and_tiles_meet_at_one_point():
     split, sizes = split_of([[]]), np.array([[64, 48]])
     planner = Planner(split, sizes, load_config([], ["augment.degrees=20", "augment.flip_horizontal=0"]).augment)
-    single = np.array([planner.plan(0, 64, False, np.random.default_rng(seed)).matrices[0] for seed in range(400)])
+    single = np.array(
+        [planner.plan(0, np.arange(1), 64, False, np.random.default_rng(seed)).matrices[0] for seed in range(400)]
+    )
     scale, angle = np.hypot(single[:, 0, 0], single[:, 1, 0]), np.degrees(np.arctan2(single[:, 1, 0], single[:, 0, 0]))
     np.testing.assert_allclose(np.linalg.det(single[..., :2]), scale**2)  # no shear
     for values, low, high in ((scale, 0.5, 1.5), (angle, -20, 20), (single @ [32, 24, 1], 25.6, 38.4)):
         assert (values.min(), values.max()) == pytest.approx((low, high), abs=0.03 * (high - low))
-    tiles = planner.plan(0, 64, True, np.random.default_rng(0)).matrices
+    tiles = planner.plan(0, np.arange(1), 64, True, np.random.default_rng(0)).matrices
     corners = [tile @ [*corner, 1] for tile, corner in zip(tiles, [(64, 48), (0, 48), (64, 0), (0, 0)], strict=True)]
     np.testing.assert_allclose(corners, [corners[0]] * 4)
 
@@ -117,7 +119,9 @@ def test_a_thin_box_is_widened_and_a_sliver_at_the_edge_is_not(recipe, expected)
 def test_the_closing_span_has_no_flips_and_true_colours():
     planner = Planner(split_of([[]]), np.array([[64, 48]]), load_config([], ["augment.flip_vertical=0.5"]).augment)
     for mosaic in (True, False):
-        plans = [planner.plan(0, 64, mosaic, np.random.default_rng(seed), flips=mosaic) for seed in range(30)]
+        plans = [
+            planner.plan(0, np.arange(1), 64, mosaic, np.random.default_rng(seed), flips=mosaic) for seed in range(30)
+        ]
         assert any((plan.matrices[0].diagonal() < 0).any() for plan in plans) == mosaic
         assert any(plan.gains.tolist() != [0, 1, 1] for plan in plans) == mosaic
 
@@ -132,7 +136,7 @@ def test_colours_match_the_standard_library():
 
 def test_an_epoch_shows_every_image_and_seeds_differ(few_shapes):
     source = batches_of(few_shapes, batch=5)
-    seen = [plan.images[0] for step in range(source.steps) for plan, _ in source.draws(Request(3, step, 64, False))]
+    seen = [draw.plan.images[0] for step in range(source.steps) for draw in source.draws(Request(3, step, 64, False))]
     assert len(seen) == 15 and sorted(seen[:12]) == list(range(12))
     request = Request(0, 0, 64, True)
     assert not same(source[request], source[request._replace(epoch=1)])
@@ -194,7 +198,7 @@ def test_a_box_needs_more_than_a_tenth_of_its_area_in_view():
 
 def test_a_mosaic_holds_its_image_and_its_centre_and_colours_span_their_ranges():
     planner = Planner(split_of([[]] * 99), np.array([[64, 48]] * 99), load_config([], STILL[:3]).augment)
-    plans = [planner.plan(7, 64, True, np.random.default_rng(seed)) for seed in range(500)]
+    plans = [planner.plan(7, np.arange(99), 64, True, np.random.default_rng(seed)) for seed in range(500)]
     assert all(7 in plan.images for plan in plans)
     centres, gains = np.array([plan.matrices[3, :, 2] for plan in plans]), np.array([plan.gains for plan in plans])
     np.testing.assert_allclose([centres.min(0), centres.max(0)], [[0, 0], [64, 64]], atol=1)

@@ -14,8 +14,8 @@ from detector.loader.store import ImageStore
 from detector.loss import pack_targets
 from detector.model import Detector
 from detector.structures import Batch, Targets
-from detector.training.muon import orthogonalise
 from detector.training.optimisers import muon
+from detector.training.orthogonal import orthogonalise
 from detector.training.processes import World
 from detector.training.step import Step
 from detector.training.wrappers import Compiled, Replayed

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from detector.config import merge
 from detector.data.identity import hash_stamps
 
-FORMAT = 3
+FORMAT = 4
 
 Content = dict[str, Any]
 
@@ -51,11 +51,13 @@ def _convert_format_2(content: Content) -> Content:
 
 
 _RECIPE_OF_FORMAT_2 = {"data": {"pixel_range": "top_bits"}}
+_RECIPE_OF_FORMAT_3 = {"augment": {"mosaic_pool": 0}}
 
 # Each is under the format that it starts from.
 MIGRATIONS = {
     1: Migration(_RECIPE_OF_FORMAT_1, _convert_format_1),
     2: Migration(_RECIPE_OF_FORMAT_2, _convert_format_2),
+    3: Migration(_RECIPE_OF_FORMAT_3, lambda content: content),
 }
 
 

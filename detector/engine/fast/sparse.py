@@ -11,6 +11,7 @@ from detector.blocks import Conv
 from detector.blocks.exact import is_exactly, runs_as
 from detector.boxes import decode_bins
 from detector.engine.fast.packed import PackedConv, is_convolution_and_silu
+from detector.engine.selection import by_image, confident
 from detector.model.extended import ExtendedDetector, likeliest_boxes
 from detector.model.heads import BoxOutput, DecoupledHead
 from detector.model.network import Detector
@@ -21,10 +22,10 @@ _CELLS_PER_POINT = 8  # A point computed alone costs about as much as this many 
 
 
 def confident_candidates(model: Detector, images: Tensor, confidence: float) -> list[Candidates]:
-    """For each image, at least those points whose best score is above `confidence`. `model` is fused."""
+    """For each image, the points whose best score is above `confidence`, on the CPU. `model` is fused."""
     # Counting the points stalls a GPU for longer than the box branch takes there.
-    if images.is_cuda or not _has_stock_head(model):
-        return model.detect(images).by_image()
+    if not images.is_cpu or not _has_stock_head(model):
+        return confident(model.detect(images), confidence)
     if isinstance(model, ExtendedDetector):
         features, additions = model.features_and_additions(images)
     else:
@@ -36,7 +37,7 @@ def confident_candidates(model: Detector, images: Tensor, confidence: float) -> 
         added = [(own.box_logits[:, own_points], own.class_logits[:, own_points]) for own in additions]
         levels.append(_confident_at_level(getattr(model.head, level), x, STRIDES[level], added, confidence))
     image, boxes, scores = (torch.cat(parts) for parts in zip(*levels, strict=True))
-    return [Candidates(boxes[image == index], scores[image == index]) for index in range(len(images))]
+    return by_image(image, Candidates(boxes, scores), len(images))
 
 
 def _has_stock_head(model: Detector) -> bool:

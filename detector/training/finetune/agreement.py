@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from detector.hardware import AtOnce
 from detector.loader.batches import Batches, Request
 from detector.loader.store import ImageStore
 from detector.loss import pack_targets
@@ -56,7 +57,8 @@ class _Gradients:
         self.model = copy.deepcopy(model).channels_last(device).eval()
         self.parameters = [self.model.get_parameter(name) for name in names]
         self.learner = Learner(self.model, config.loss).to(device)
-        self.device, self.settings = device, config.train
+        self.device, self.size = device, (config.train.imgsz, config.train.imgsz)
+        self.at_once = AtOnce("Measuring the starting weights", most=config.train.batch)
         plain = replace(config, augment=replace(config.augment, degrees=0, closing=ClosingConfig(0, 0)))
         self.pack = partial(pack_targets, strides=model.strides, tiny_boxes=config.loss.tiny_boxes)
         store = ImageStore(split.images, config.train.imgsz, pixel_range=config.data.pixel_range)
@@ -64,11 +66,13 @@ class _Gradients:
         self.images, self.labels = source.samples(Request(0, 0, config.train.imgsz, mosaic=False, flips=False))
 
     def of(self, first: int, count: int) -> list[Tensor]:
-        size, at_once = (self.settings.imgsz, self.settings.imgsz), self.settings.batch  # no more than a step holds
-        self.model.zero_grad()
-        for start in range(first, first + count, at_once):
-            part = slice(start, min(start + at_once, first + count))
-            batch = Batch(self.images[part], self.pack(self.labels[part], size))
-            terms = self.learner(batch.to(self.device))
-            (torch.stack(list(terms.values())).sum() * len(batch.images)).backward()
+        self.at_once.attempt(count, partial(self._add_up, first))
         return [torch.zeros_like(own) if own.grad is None else own.grad for own in self.parameters]
+
+    def _add_up(self, first: int, parts: list[slice]) -> None:
+        self.model.zero_grad()
+        for part in parts:
+            labels = self.labels[first:][part]
+            batch = Batch(self.images[first:][part], self.pack(labels, self.size))
+            terms = self.learner(batch.to(self.device))
+            (torch.stack(list(terms.values())).sum() * len(labels)).backward()

@@ -42,7 +42,8 @@ def inherited(start: Checkpoint | None) -> dict[str, Any]:
     if start is None:
         return {}
     old = asdict(start.config)
-    augment = {key: value for key, value in old["augment"].items() if key not in ("closing", "widen_thin")}
+    left_out = ("closing", "widen_thin", "mosaic_pool")
+    augment = {key: value for key, value in old["augment"].items() if key not in left_out}
     return {
         "model": old["model"],
         "loss": {"iou": old["loss"]["iou"]},
