@@ -1,9 +1,10 @@
 """Loading configs: YAML files that extend one another, then dotted overrides, checked against the schema."""
 
+import copy
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from functools import reduce
+from functools import cache, reduce
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -32,7 +33,7 @@ def load_config(names: Paths = (), overrides: Iterable[str] = (), defaults: Mapp
     defaults = dict(defaults or {})
     if any("model" in content for layers in named for _, content in layers):
         defaults = {group: values for group, values in defaults.items() if group not in ("model", "loss")}
-    base = dict(layer for path in (BASE_MODEL, BASE_RECIPE) for layer in _layers(path))
+    base = copy.deepcopy(_base_layers())
     base[BASE_RECIPE] = merge(base[BASE_RECIPE], {key: own for key, own in defaults.items() if key != "model"})
     applied, reached = [*base.values(), {"model": defaults.get("model", {})}], set(base)
     for layers in named:
@@ -85,6 +86,11 @@ def to_dataclass(schema: type, content: Mapping[str, Any]) -> Any:
 
 def config_to_yaml(config: Config) -> str:
     return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
+
+
+@cache
+def _base_layers() -> dict[Path, Any]:
+    return dict(layer for path in (BASE_MODEL, BASE_RECIPE) for layer in _layers(path))
 
 
 def _layers(path: Path, children: tuple[Path, ...] = ()) -> Iterator[tuple[Path, Any]]:

@@ -4,7 +4,7 @@ import gc
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -51,9 +51,9 @@ def _is_comment(line: str, mark: str | None) -> bool:
     return mark is not None and line.startswith(mark) and not line.startswith(_SPREADSHEET_ERRORS)
 
 
-def read_json(path: PathLike, object_hook: Callable[[dict[str, Any]], Any] | None = None) -> Any:
+def read_json(path: PathLike) -> Any:
     try:
-        return json.loads(read_bytes(path), object_hook=object_hook)
+        return json.loads(read_bytes(path))
     except json.JSONDecodeError as error:
         near = error.doc[max(error.pos - 60, 0) : error.pos + 20].strip()
         cause = f"broken or truncated JSON: {error.msg}, column {error.colno}, near {near!r}"

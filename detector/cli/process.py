@@ -1,6 +1,8 @@
 """Settings of the whole process. The command line owns its process; the library leaves its host's alone."""
 
+import atexit
 import ctypes
+import gc
 import io
 import logging
 import os
@@ -13,6 +15,7 @@ import warnings
 from detector import log
 from detector.machine import cores
 
+_YOUNG_OBJECTS = 50_000  # between two collections
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MMAP_THRESHOLDS = (256 << 20, 32 << 20)  # glibc 2.34 and older refuse anything above the second
 
@@ -28,6 +31,9 @@ def set_up_process() -> None:
         os.environ.setdefault("OMP_NUM_THREADS", str(max(cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)))
     _log_to_console()
     keep_freed_memory()
+    # Importing torch makes half a million lasting objects, which each full collection and the exit would go through.
+    gc.set_threshold(_YOUNG_OBJECTS)
+    atexit.register(gc.freeze)
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, _terminate)
 

@@ -3,13 +3,13 @@
 import math
 import os
 import re
-import struct
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from detector.data.folders import list_files, name_key, stem, subfolder
@@ -20,13 +20,13 @@ from detector.data.formats.yolo_names import names_among
 from detector.data.formats.yolo_rows import parse_row
 from detector.data.index import numbered
 from detector.errors import BadFile, suggest
-from detector.files import PathLike, paused_collection, read_json
-from detector.records import Detections, Images, Split
+from detector.files import PathLike, paused_collection, read_bytes, read_json
+from detector.records import Detections, Images, Split, stack
 
 Row = tuple[int, int, float, float, float, float, float]  # image, class, score, xyxy
 
 _DEVKIT_PREFIX = re.compile(r"(comp\d+_(.*_)?)?det_[a-z]+_")
-_pack = struct.Struct("7d").pack
+_PIECE_BYTES = 1 << 18
 
 
 def read_detections(path: PathLike, split: Split, layout: str = "coco") -> Detections:
@@ -59,29 +59,54 @@ class _ImageLookup(dict[Any, int]):
         raise ValueError(f"{'more than one' if key in self.names else 'no'} image of the split is called {key!r}")
 
 
+class _Entry(msgspec.Struct, gc=False):
+    image_id: int | str
+    category_id: int | str
+    bbox: tuple[float, float, float, float]
+    score: float
+
+
 def _read_coco(path: Path, split: Split) -> Detections:
     images = _ImageLookup(split.images)
     classes = {key: index for index, id in enumerate(split.classes.values()) for key in (id, str(id))}
-    packed = bytearray()
-
-    def take(row: dict[str, Any]) -> dict[str, Any] | None:
-        """Pack each entry as it is parsed, so that millions of dicts never exist at once."""
-        try:
-            packed.extend(_pack(images[row["image_id"]], classes[row["category_id"]], row["score"], *row["bbox"]))
-        except (KeyError, TypeError, ValueError, struct.error):
-            return row
-        return None
-
-    count, table = len(_entries(path, take)), np.frombuffer(packed).reshape(-1, 7)
-    if len(table) != count or not np.isfinite(table).all() or (table[:, 5:] < 0).any():
+    try:
+        return stack([_decode(piece, images, classes) for piece in _pieces(read_bytes(path))])
+    except (msgspec.DecodeError, KeyError, ValueError, RecursionError):
         table = np.array([_checked(path, *item, images, classes) for item in enumerate(_entries(path))]).reshape(-1, 7)
-    corner, size = table[:, 3:5], table[:, 5:]
-    found = Detections.of(table[:, 0], np.concatenate([corner, corner + size], 1), table[:, 1], table[:, 2].copy())
-    return found._replace(box_area=size[:, 0] * size[:, 1])
+        return _from_sizes(table[:, 0], table[:, 3:], table[:, 1], table[:, 2])
 
 
-def _entries(path: Path, hook: Callable[[dict[str, Any]], Any] | None = None) -> list[Any]:
-    content = read_json(path, hook)
+def _pieces(text: bytes) -> Iterator[bytes]:
+    """A JSON list of objects as several short lists, so that millions of entries never exist at once.
+
+    A cut that falls inside an entry leaves a piece that is not JSON, so it cannot go unnoticed.
+    """
+    start, opening = 0, b""
+    while (cut := text.find(b"},", start + _PIECE_BYTES)) >= 0:
+        yield opening + text[start:cut] + b"}]"
+        start, opening = cut + 2, b"["
+    yield opening + text[start:]
+
+
+def _decode(text: bytes, images: Mapping[Any, int], classes: Mapping[Any, int]) -> Detections:
+    """The quick way, for entries that are as the format says."""
+    entries = msgspec.json.decode(text, type=list[_Entry])
+    boxes = np.fromiter(chain.from_iterable([entry.bbox for entry in entries]), float).reshape(-1, 4)
+    if (boxes[:, 2:] < 0).any():
+        raise ValueError("a negative side")
+    image = np.fromiter([images[entry.image_id] for entry in entries], np.int64)
+    label = np.fromiter([classes[entry.category_id] for entry in entries], np.int64)
+    return _from_sizes(image, boxes, label, np.fromiter([entry.score for entry in entries], float))
+
+
+def _from_sizes(image: np.ndarray, boxes: np.ndarray, classes: np.ndarray, score: np.ndarray) -> Detections:
+    x, y, width, height = boxes.T
+    found = Detections.of(image, np.stack([x, y, x + width, y + height], 1), classes, score)
+    return found._replace(box_area=width * height)
+
+
+def _entries(path: Path) -> list[Any]:
+    content = read_json(path)
     if not isinstance(entries := content.get("annotations") if isinstance(content, dict) else content, list):
         raise BadFile(path, "not COCO results: expected a list of {image_id, category_id, bbox, score}")
     return entries

@@ -22,7 +22,6 @@ from detector.engine.tiles import merge_views, tile_windows
 from detector.errors import UserError
 from detector.files import PathLike
 from detector.hardware import choose_device
-from detector.model.cost import stage_costs
 from detector.records import Detections
 from detector.report.drawing import draw_boxes
 from detector.schema import SIZE_STEP, check_imgsz
@@ -100,6 +99,8 @@ class Predictor:
 
     def cost(self) -> dict[str, Any]:
         """Parameters, and GFLOPs on one image that fills `imgsz`."""
+        from detector.model.cost import stage_costs  # Its imports would slow every prediction's start.
+
         info, (width, height) = self.info, self.imgsz.tolist()
         if isinstance(self.runtime, TorchRuntime):
             return stage_costs(self.runtime.unfused, height, width)["total"]

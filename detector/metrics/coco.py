@@ -106,15 +106,17 @@ def _match(
 def _average_precision(outcome: _Outcome) -> np.ndarray:
     """(T,) AP at each threshold. Precision peaks only at hits, so the curve is needed only at the contested places."""
     false_if_unmatched, places, hit, matched, positives = outcome
-    true_positives = hit.cumsum(1, dtype=np.int32)  # (T, M) so far
-    could_be_false = false_if_unmatched.cumsum(dtype=np.int32)[places]  # (M,)
-    excused = (matched & false_if_unmatched[places]).cumsum(1, dtype=np.int32)  # (T, M)
-    false_positives = could_be_false - excused
+    could_be_false = false_if_unmatched.cumsum(dtype=np.int32)[places]  # (M,) so far
+    # Most contested detections belong to another size, or take nothing. Those that change no count are passed over.
+    excused = matched & false_if_unmatched[places]  # (T, M)
+    telling = np.flatnonzero((hit | excused).any(0))
+    true_positives = hit.take(telling, 1).cumsum(1, dtype=np.int32)
+    false_positives = could_be_false[telling] - excused.take(telling, 1).cumsum(1, dtype=np.int32)
     precision = envelope(true_positives / np.maximum(true_positives + false_positives, 1))
     precision = np.pad(precision, ((0, 0), (0, 1)))  # A recall that is never reached reads this last 0.
 
     hits_needed = np.searchsorted(np.arange(positives + 1) / positives, RECALL_LEVELS)  # (101,)
-    reached_at = np.stack([np.searchsorted(hits, hits_needed) for hits in true_positives])  # (T, 101)
+    reached_at = np.stack([hits.searchsorted(hits_needed) for hits in true_positives])  # (T, 101)
     return np.take_along_axis(precision, reached_at, 1).mean(1)
 
 

@@ -28,6 +28,8 @@ class ImageFinder:
 
         Letter case doesn't count, and the suffix may be left out. `val/1.jpg` never finds `train/1.jpg`.
         """
+        if not self._namesakes:
+            return None
         wanted = _parts(written)
         suffix = os.path.splitext(written)[1].lower()
         by_length = defaultdict(list)
