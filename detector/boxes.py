@@ -96,3 +96,8 @@ def decode_bins(box_logits: Tensor, points: Tensor, strides: Tensor) -> Tensor:
     probabilities = box_logits.float().softmax(-1)
     distances = (probabilities * bins).sum(-1)  # Autocast would round a matrix product.
     return boxes_around(points, distances * strides)
+
+
+def decode_distances(box_logits: Tensor, points: Tensor, strides: Tensor) -> Tensor:
+    """(..., 4, 1) distances in strides, to (..., 4) boxes."""
+    return boxes_around(points, box_logits[..., 0].float() * strides)

@@ -11,30 +11,43 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
+from detector import log
 from detector.errors import BadFile, UserError, check_name, suggest
 from detector.files import PathLike, one_or_many
 
 Factory = TypeVar("Factory", bound=Callable[..., Any])
 Spec = str | Mapping[str, Any]  # `cbam`, or `{type: cbam, reduction: 8}`
 
-_MODEL_KINDS = ("down", "block", "attention", "backbone", "neck", "head")
-_TRAINING_KINDS = ("head_loss", "iou", "assigner", "loss_term", "augmentation", "optimizer", "reader")
-PIECES: dict[str, dict[str, Callable[..., Any]]] = {kind: {} for kind in (*_MODEL_KINDS, *_TRAINING_KINDS)}
+_KINDS = (
+    *("down", "up", "join", "block", "attention", "sppf", "activation", "backbone", "neck", "head"),
+    *("head_loss", "iou", "class_loss", "assigner", "overlap", "loss_term", "augmentation", "optimizer", "reader"),
+)
+PIECES: dict[str, dict[str, Callable[..., Any]]] = {kind: {} for kind in _KINDS}
+_REPLACEABLE: set[Callable[..., Any]] = set()
 LOADED_PLUGINS: list[Path] = []
 PLUGIN_CODE: set[str] = set()  # a hash of each plugin file, and of each file of the user's own that it imported
 
 _ACCEPTED_VALUES: dict[str, tuple[type, ...]] = {"int": (int,), "float": (int, float), "bool": (bool,), "str": (str,)}
 
 
-def register(kind: str, name: str) -> Callable[[Factory], Factory]:
-    """Decorate a class or function to make it available to configs as `name`."""
+def register(kind: str, name: str, replaceable: bool = False) -> Callable[[Factory], Factory]:
+    """Decorate a class or function to make it available to configs as `name`.
+
+    A `replaceable` piece gives way to any other of its name. That suits a well-known one, which many write themselves.
+    """
     check_name("kind of piece", kind, PIECES)
 
     def add(factory: Factory) -> Factory:
+        if replaceable:
+            _REPLACEABLE.add(factory)
         holder = PIECES[kind].get(name, factory)
-        if holder.__module__ != factory.__module__:  # one module may repeat itself, as a notebook cell does
+        if holder.__module__ == factory.__module__:  # One module may repeat itself, as a notebook cell does.
+            PIECES[kind][name] = factory
+        elif (holder in _REPLACEABLE) != replaceable:
+            log.warning("Your %s '%s' takes the place of the shipped one.", kind, name)
+            PIECES[kind][name] = holder if replaceable else factory
+        else:
             raise UserError(f"The {kind} name '{name}' is registered twice. Give yours another name.")
-        PIECES[kind][name] = factory
         return factory
 
     return add
@@ -99,10 +112,12 @@ def load_plugins(files: Iterable[PathLike]) -> None:
             PLUGIN_CODE.add(hashlib.sha256(source.read_bytes()).hexdigest())
 
 
-def _own_files(modules: Iterable[str]) -> list[Path]:
-    """The modules' source files, without those of Python, of installed packages and of this one."""
+def is_users_file(file: str) -> bool:
+    """Whether a source file belongs neither to Python, nor to an installed package, nor to this one."""
     installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    installed.append(str(Path(__file__).parent))
+    return not any(Path(file).is_relative_to(folder) for folder in (*installed, Path(__file__).parent))
+
+
+def _own_files(modules: Iterable[str]) -> list[Path]:
     files = [getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in modules]
-    paths = [Path(file) for file in files if file and Path(file).is_file()]
-    return [path for path in paths if not any(path.is_relative_to(folder) for folder in installed)]
+    return [Path(file) for file in files if file and Path(file).is_file() and is_users_file(file)]

@@ -38,12 +38,15 @@ class ModelConfig:
     backbone: Piece
     neck: Piece
     head: Piece
+    activation: Piece
     added_classes: list[int]
 
 
 @dataclass
 class LossConfig:
     iou: Piece
+    classes: Piece
+    weight_by_class: dict[str, float]
     assigner: Piece
     tiny_boxes: bool
     box_weight: Amount

@@ -79,6 +79,13 @@ class Predictions(NamedTuple):
     strides: Tensor  # (A, 1)
 
 
+class TwoBranches(NamedTuple):
+    """The raw output of a head that needs no NMS."""
+
+    many: Predictions  # Several points learn each object, which is what trains the features well.
+    one: Predictions  # One point learns each object, and its neighbours learn to stay silent.
+
+
 class Candidates(NamedTuple):
     """Decoded predictions: a box and class scores for each point, before any is chosen as a detection.
 

@@ -6,15 +6,10 @@ Try it with: --plugin examples/direct_head.py model.head=direct
 from torch import Tensor
 
 from detector import register
-from detector.boxes import boxes_around
+from detector.boxes import decode_distances
 from detector.loss.branch import BranchLoss
 from detector.model.heads import DecoupledHead
 from detector.structures import Candidates, Predictions
-
-
-def decode_distances(box_logits: Tensor, points: Tensor, strides: Tensor) -> Tensor:
-    """(..., 4, 1) distances in strides, to (..., 4) boxes."""
-    return boxes_around(points, box_logits[..., 0].float() * strides)
 
 
 @register("head", "direct")

@@ -4,7 +4,6 @@ Try it with: --plugin examples/one_to_one_head.py model.head=one_to_one
 """
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from torch import nn
 
@@ -12,12 +11,7 @@ from detector import register
 from detector.loss.branch import DistributionLoss, Normaliser
 from detector.model.heads import DecoupledHead
 from detector.schema import LossConfig
-from detector.structures import Assignment, Candidates, Features, Predictions, Targets, Terms
-
-
-class TwoBranches(NamedTuple):
-    many: Predictions  # Several points learn each object, which is what trains the features well.
-    one: Predictions  # One point learns each object, and its neighbours learn to stay silent.
+from detector.structures import Assignment, Candidates, Features, Targets, Terms, TwoBranches
 
 
 @register("head", "one_to_one")

@@ -1,5 +1,6 @@
-"""Building blocks. Importing the package registers them for the `down`, `block` and `attention` slots."""
+"""Building blocks. Importing the package registers them for the model's slots."""
 
+from detector.blocks import aspp, c3k2, coordinate, dysample, eca, joins, psa, se, upsampling
 from detector.blocks.c2f import Bottleneck, C2f
 from detector.blocks.cbam import CBAM
 from detector.blocks.conv import Conv

@@ -1,9 +1,9 @@
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from detector.blocks.activations import SiLU
 from detector.blocks.exact import is_exactly, runs_as
 from detector.registry import register
 
@@ -19,9 +19,10 @@ class Conv(nn.Module):
             raise ValueError("a convolution's width and kernel must be at least 1")
         self.conv = nn.Conv2d(in_channels, out_channels, kernel, stride, kernel // 2, groups=groups, bias=bias)
         self.norm: nn.Module = nn.BatchNorm2d(out_channels, eps=1e-3, momentum=0.03)
+        self.nonlinearity: nn.Module = SiLU()  # `model.activation` replaces it.
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.silu(self.norm(self.convolve(x)), inplace=not self.training)
+        return self.nonlinearity(self.norm(self.convolve(x)))
 
     def convolve(self, x: Tensor) -> Tensor:
         return self.conv(x)
@@ -48,14 +49,11 @@ class Conv(nn.Module):
         return self._modules.get("fuse", self.fold_norm)
 
 
-class LinearConv(Conv):
+def linear_conv(in_channels: int, out_channels: int, kernel: int = 1, groups: int = 1) -> Conv:
     """BatchNorm(convolution(x)), with no activation."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.norm(self.convolve(x))
-
-    def is_foldable(self) -> bool:
-        return runs_as(self, LinearConv, ("forward", "convolve")) and is_exactly(self.conv, nn.Conv2d)
+    layer = Conv(in_channels, out_channels, kernel, groups=groups)
+    layer.nonlinearity = nn.Identity()
+    return layer
 
 
 @register("down", "conv")

@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from detector.blocks.c2f import C2f
+from detector.blocks.c2f import Bottleneck, C2f
 from detector.blocks.conv import Conv
 from detector.blocks.exact import runs_as
 from detector.registry import register
@@ -61,4 +61,5 @@ class DeformableConv(Conv):
 @register("block", "c2f_dcn")
 def c2f_dcn(in_channels: int, out_channels: int, depth: int, shortcut: bool) -> C2f:
     """C2f-DCNv2: both convolutions of each bottleneck are deformable."""
-    return C2f(in_channels, out_channels, depth, shortcut, conv=DeformableConv)
+    half = out_channels // 2
+    return C2f(in_channels, half, out_channels, depth, lambda: Bottleneck(half, shortcut, conv=DeformableConv))

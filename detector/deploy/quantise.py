@@ -10,6 +10,8 @@ import numpy as np
 from detector.deploy.exporters import quiet
 from detector.errors import require
 
+_ACTIVATIONS = ("Relu", "LeakyRelu", "HardSwish", "Mish", "Softplus")
+
 
 def quantise(source: Path, target: Path, images: Iterable[np.ndarray], runtime: str) -> None:
     """Quantise the convolutions that feed an activation. Output layers, gates and box decoding stay in float."""
@@ -17,8 +19,8 @@ def quantise(source: Path, target: Path, images: Iterable[np.ndarray], runtime: 
     graph = require("onnx", "onnx").load(source).graph
     multiplied = {name for node in graph.node if node.op_type == "Mul" for name in node.input}
     squashed = {node.input[0] for node in graph.node if node.op_type == "Sigmoid"}
-    before_silu = multiplied & squashed
-    convolutions = [node.name for node in graph.node if node.op_type == "Conv" and node.output[0] in before_silu]
+    activated = {node.input[0] for node in graph.node if node.op_type in _ACTIVATIONS} | (multiplied & squashed)  # SiLU
+    convolutions = [node.name for node in graph.node if node.op_type == "Conv" and node.output[0] in activated]
     # OpenVINO fuses the activation into an integer convolution. ONNX Runtime only has one with an integer output.
     options = {"OpTypesToExcludeOutputQuantization": ["Conv"], "QuantizeBias": False} if runtime == "openvino" else {}
     feeds = ({"images": image} for image in images)

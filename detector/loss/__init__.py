@@ -4,6 +4,6 @@
 `assigner.py` decide which points answer for which box.
 """
 
-from detector.loss import assigner, branch, iou
+from detector.loss import assigner, branch, dual, iou, overlap
 from detector.loss.criterion import Criterion
 from detector.loss.targets import pack_targets

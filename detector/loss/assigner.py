@@ -2,7 +2,7 @@
 
 1. `pack_targets` has listed the points inside each box. Those are its candidates.
 2. Each box keeps its `top_k` candidates by metric = score^alpha × overlap^beta. The score is the point's for the box's
-   class, and the overlap is the CIoU of the point's predicted box with the true one.
+   class, and the overlap is that of the point's predicted box with the true one, by default their CIoU.
 3. A point that several boxes keep goes to the one that it overlaps most.
 4. A point's target score is its metric over its box's best metric, times its box's best overlap.
 
@@ -24,9 +24,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from detector.boxes import BoxPair
+from detector import registry
 from detector.loss.targets import ROW_WIDTH
-from detector.registry import register
 from detector.structures import Assignment, Targets
 
 # An untrained prediction barely overlaps a tiny box, and a target score of zero would teach nothing.
@@ -42,15 +41,16 @@ class _Kept(NamedTuple):
     overlap: Tensor
 
 
-@register("assigner", "task_aligned")
+@registry.register("assigner", "task_aligned")
 class TaskAlignedAssigner(nn.Module):
-    """Each box takes the `top_k` points inside it by score^alpha × max(CIoU, 0)^beta (TOOD, Feng et al. 2021)."""
+    """Each box takes the `top_k` points inside it by score^alpha × max(overlap, 0)^beta (TOOD, Feng et al. 2021)."""
 
-    def __init__(self, top_k: int = 10, alpha: float = 0.5, beta: float = 6.0) -> None:
+    def __init__(self, top_k: int = 10, alpha: float = 0.5, beta: float = 6.0, overlap: registry.Spec = "ciou") -> None:
         super().__init__()
         if not 1 <= top_k <= ROW_WIDTH:
             raise ValueError(f"top_k must be from 1 to {ROW_WIDTH}")
         self.top_k, self.alpha, self.beta = top_k, alpha, beta
+        self.overlap = registry.build("overlap", overlap, "loss.assigner.overlap")
 
     def forward(self, boxes: Tensor, class_logits: Tensor, targets: Targets) -> Assignment:
         """`boxes` (B, A, 4) and `class_logits` (B, A, K) are the model's predictions."""
@@ -79,7 +79,7 @@ class TaskAlignedAssigner(nn.Module):
 
             predicted = coordinates.gather(1, points.view(1, -1).expand(4, -1))  # (4, N × W)
             predicted = predicted.unflatten(1, points.shape).movedim(0, -1)  # (N, W, 4)
-            overlap = BoxPair(predicted, targets.boxes[owner]).ciou()  # (N, W)
+            overlap = self.overlap(predicted, targets.boxes[owner])  # (N, W)
             floor = targets.tiny[owner] * TINY_OVERLAP_FLOOR  # It is 0 for the other boxes, since CIoU can be negative.
             overlap = torch.maximum(overlap, floor)
 

@@ -6,11 +6,11 @@ Shapes: B batch, A anchor points, G boxes, k points for each box, K classes, R b
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from detector import registry
 from detector.boxes import decode_bins, distances_to_sides
+from detector.loss.classes import ClassTerm
 from detector.loss.dfl import distribution_focal_loss
 from detector.schema import LossConfig
 from detector.structures import Assignment, Predictions, Targets, Terms
@@ -31,6 +31,7 @@ class BranchLoss(nn.Module):
         self.normaliser = normaliser
         self.assigner = registry.build("assigner", config.assigner, "loss.assigner")
         self.box_loss = registry.build("iou", config.iou, "loss.iou")
+        self.class_term = ClassTerm(config)
 
     def forward(self, predictions: Predictions, targets: Targets, size: tuple[int, int]) -> tuple[Terms, Assignment]:
         """`size` is the input's (height, width)."""
@@ -44,7 +45,7 @@ class BranchLoss(nn.Module):
         true = targets.boxes[:, None].expand_as(predicted)
         box_sum = (self.box_loss(predicted, true, size) * assignment.scores).sum()
         distance_sums = self.distance_terms(box_logits, distances_to_sides(points, true) / strides, assignment.scores)
-        class_sum = class_loss(predictions.class_logits, targets, assignment)
+        class_sum = self.class_term(predictions.class_logits, targets, assignment)
 
         sums = {"box": self.config.box_weight * box_sum, "class": self.config.class_weight * class_sum, **distance_sums}
         divisor = self.normaliser(assignment.scores.sum())
@@ -77,20 +78,3 @@ def _at_points(predictions: Predictions, chosen: Tensor) -> tuple[Tensor, Tensor
     box_logits = every_logit.index_select(0, chosen.flatten()).unflatten(0, chosen.shape)
     anchor = chosen % predictions.points.shape[0]
     return box_logits, predictions.points[anchor], predictions.strides[anchor]
-
-
-def class_loss(logits: Tensor, targets: Targets, assignment: Assignment) -> Tensor:
-    """The sum of binary cross-entropy over (B, A, K) logits, without the unassigned points in ignore regions.
-
-    For a logit x with the target t, that is softplus(x) − t × x. Nearly every t is zero, so the second part is taken
-    at the assigned points alone, and the targets are never laid out.
-    """
-    scores = assignment.scores.flatten()  # (G × k,)
-    ignored = targets.ignored.flatten()  # (B × A,)
-    assigned = scores.new_zeros(ignored.numel()).index_add(0, assignment.points.flatten(), scores) > 0
-    counted = assigned | ~ignored
-    softplus_sum = (F.softplus(logits).sum(2).flatten() * counted).sum()
-
-    entries = assignment.points * logits.shape[2] + targets.classes[:, None]  # (G, k) indices into B × A × K
-    true_class_logits = logits.flatten().index_select(0, entries.flatten())
-    return softplus_sum - (true_class_logits * scores).sum()

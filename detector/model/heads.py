@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from detector.blocks import Conv
+from detector.blocks.c2f import MakeConv
 from detector.boxes import anchor_points, decode_bins
 from detector.registry import register
 from detector.schema import STRIDES
@@ -74,15 +75,19 @@ class ClassOutput(nn.Conv2d):
 class Branches(nn.Module):
     """One level's box branch and class branch. Each is two 3×3 convolutions and then its output layer."""
 
-    def __init__(self, channels: int, box_output: BoxOutput, class_output: ClassOutput) -> None:
+    def __init__(self, channels: int, box_output: BoxOutput, class_output: ClassOutput, depthwise: bool) -> None:
         super().__init__()
-        self.box = _branch(channels, box_output)
-        self.classes = _branch(channels, class_output)
+        self.box = _branch(channels, box_output, Conv)
+        self.classes = _branch(channels, class_output, _separable if depthwise else Conv)
 
 
-def _branch(channels: int, output: nn.Conv2d) -> nn.Sequential:
+def _branch(channels: int, output: nn.Conv2d, conv: MakeConv) -> nn.Sequential:
     width = output.in_channels
-    return nn.Sequential(Conv(channels, width, 3), Conv(width, width, 3), output)
+    return nn.Sequential(conv(channels, width, 3), conv(width, width, 3), output)
+
+
+def _separable(in_channels: int, out_channels: int, kernel: int) -> nn.Sequential:
+    return nn.Sequential(Conv(in_channels, in_channels, kernel, groups=in_channels), Conv(in_channels, out_channels))
 
 
 @register("head", "decoupled")
@@ -90,9 +95,18 @@ class DecoupledHead(Head, nn.ModuleDict):
     """YOLOv8's anchor-free head: each level has its own box branch and class branch."""
 
     def __init__(
-        self, channels: dict[str, int], classes: int, bins: int = 16, class_width: int = 0, box_width: int = 0
+        self,
+        channels: dict[str, int],
+        classes: int,
+        bins: int = 16,
+        class_width: int = 0,
+        box_width: int = 0,
+        depthwise: bool = False,
     ) -> None:
-        """A width of 0 follows YOLOv8's rule, from the finest level's width and the number of classes or bins."""
+        """A width of 0 follows YOLOv8's rule, from the finest level's width and the number of classes or bins.
+
+        With `depthwise`, the class branch's convolutions are separable, as YOLO11's are.
+        """
         super().__init__()
         finest = next(iter(channels.values()))
         box_width = box_width or max(4 * bins, finest // 4)
@@ -100,7 +114,7 @@ class DecoupledHead(Head, nn.ModuleDict):
         for level, width in channels.items():
             box_output = BoxOutput(box_width, bins)
             class_output = ClassOutput(class_width, classes, STRIDES[level])
-            self[level] = Branches(width, box_output, class_output)
+            self[level] = Branches(width, box_output, class_output, depthwise)
 
     def forward(self, features: Features) -> Predictions:
         boxes = [getattr(self, level).box(x) for level, x in features.items()]

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from detector import registry
+from detector.blocks import Conv
+from detector.blocks.activations import SiLU
 from detector.errors import UserError
 from detector.model.heads import Head, decode_distributions
 from detector.model.stage import dry_run
@@ -38,6 +40,8 @@ class Detector(nn.Module):
         self.neck_channels = _widths(maps)
 
         self.head = registry.build("head", config.head, "model.head", channels=_widths(maps), **offered)
+        self._set_activation(config.activation)
+
         answers = self.head if isinstance(self.head, Head) else Head
         self.loss_name, self.needs_nms = answers.loss_name, answers.needs_nms
         decodes_itself = isinstance(self.head, Head) and type(self.head).decode is not Head.decode
@@ -71,6 +75,13 @@ class Detector(nn.Module):
 
     def channels_last(self, device: torch.device) -> Self:
         return self.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def _set_activation(self, spec: registry.Spec) -> None:
+        """A layer that has no activation, or has chosen its own, keeps that."""
+        for layer in list(self.modules()):
+            if isinstance(layer, Conv) and type(layer.nonlinearity) is SiLU:
+                channels = getattr(layer.conv, "out_channels", 0)
+                layer.nonlinearity = registry.build("activation", spec, "model.activation", channels=channels)
 
     def _own_levels(self, maps: Features) -> Features:
         return {level: maps[level] for level in self.levels}

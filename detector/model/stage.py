@@ -1,7 +1,7 @@
-"""The unit that backbone and neck are made of: `down → block → attention`."""
+"""The unit that backbone and neck are made of: `down` or `up`, then `join`, `block` and `attention`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from detector.schema import Scale
 Slots = Mapping[str, Any] | None  # a stage's part of the config, such as {"block": "c2f_dcn"}
 
 BASE_WIDTHS = {"p1": 64, "p2": 128, "p3": 256, "p4": 512, "p5": 1024}
+DEFAULT_PIECES = {"down": "conv", "up": "nearest", "join": "concat", "block": "c2f", "attention": None}
+_PROBE_SIDE = 8
 
 
 def level_width(level: str, scale: Scale) -> int:
@@ -25,58 +27,67 @@ def scaled_depth(base: int, scale: Scale) -> int:
 
 
 @torch.no_grad()
-def dry_run(module: nn.Module, example: Any) -> Any:
+def dry_run(module: nn.Module, *examples: Any) -> Any:
     """Run a new module once to learn its output's shape, so that no piece has to declare its channels."""
-    output = module.eval()(example)
+    output = module.eval()(*examples)
     module.train()
     return output
 
 
 class Stage(nn.Module):
-    """`down → block → attention`. In the neck, a lateral map of `lateral` channels joins before the block."""
+    """Resize the map, join the `lateral` one to it if the stage is in the neck, and then run a block and attention."""
 
     def __init__(
-        self, slots: Slots, where: str, channels: int, width: int, depth: int, down_width: int | None, lateral: int = 0
+        self,
+        pieces: Mapping[str, Any],
+        where: str,
+        channels: int,
+        width: int,
+        depth: int,
+        down_width: int,
+        lateral: int = 0,
     ) -> None:
-        """`where` is the stage's config path. With `down_width=None` it has no `down` slot."""
+        """`pieces` comes from `choose_pieces`, `where` is the stage's config path, and `lateral` that map's width."""
         super().__init__()
-        specs = _with_defaults(slots, where, has_down=bool(down_width))
-        offered = {"depth": depth, "shortcut": not lateral}
-        self.down, channels = _fill("down", specs, where, channels, down_width or channels, offered)
-        self.block, channels = _fill("block", specs, where, channels + lateral, width, offered)
-        self.attention, self.out_channels = _fill("attention", specs, where, channels, channels, offered)
+
+        def fill(slot: str, in_channels: int, out_channels: int) -> tuple[nn.Module, int]:
+            offered = {"depth": depth, "shortcut": not lateral, "lateral_channels": lateral}
+            return fill_slot(slot, pieces.get(slot), f"{where}.{slot}", in_channels, out_channels, **offered)
+
+        self.down, channels = fill("down", channels, down_width)
+        self.up, channels = fill("up", channels, channels)
+        self.join, channels = fill("join", channels, channels + lateral)
+        self.block, channels = fill("block", channels, width)
+        self.attention, self.out_channels = fill("attention", channels, channels)
 
     def forward(self, x: Tensor, lateral: Tensor | None = None) -> Tensor:
-        x = self.down(x)
+        x = self.up(self.down(x))  # One of the two is empty.
         if lateral is not None:
-            x = torch.cat([x, lateral], 1)
+            x = self.join(x, lateral)
         return self.attention(self.block(x))
 
 
-def _with_defaults(slots: Slots, where: str, has_down: bool) -> dict[str, Any]:
-    """The piece for each of a stage's slots. None leaves a slot empty."""
-    specs = {"block": "c2f", "attention": None}
-    if has_down:
-        specs["down"] = "conv"
-    if not isinstance(slots or {}, Mapping):
-        raise UserError(f"{where} takes slots, such as {{block: {slots}}}.")
-    for slot, spec in (slots or {}).items():
-        if slot not in specs:
-            raise UserError(f"Unknown key '{where}.{slot}'. {suggest(slot, specs)}")
-        specs[slot] = spec or specs[slot]
-    return specs
+def choose_pieces(slots: Sequence[str], own: Slots, where: str, otherwise: Mapping[str, Any]) -> dict[str, Any]:
+    """The piece for each of the `slots`: the config's `own`, or else that in `otherwise`. None leaves a slot empty."""
+    if not isinstance(own or {}, Mapping):
+        raise UserError(f"{where} takes slots, such as {{block: {own}}}.")
+    for slot in own or {}:
+        if slot not in slots:
+            raise UserError(f"Unknown key '{where}.{slot}'. {suggest(slot, slots)}")
+    return {slot: (own or {}).get(slot) or otherwise[slot] for slot in slots}
 
 
-def _fill(
-    slot: str, specs: dict[str, Any], where: str, in_channels: int, out_channels: int, offered: dict[str, Any]
+def fill_slot(
+    slot: str, spec: Any, where: str, in_channels: int, out_channels: int, **offered: Any
 ) -> tuple[nn.Module, int]:
     """A slot's module, and the channels that it really gives. A piece need not use `out_channels`."""
-    if specs.get(slot) is None:
+    if spec is None:
         return nn.Identity(), in_channels
     sizes = {"channels": in_channels, "in_channels": in_channels, "out_channels": out_channels}
-    module = registry.build(slot, specs[slot], f"{where}.{slot}", **sizes, **offered)
-    output = dry_run(module, torch.zeros(1, in_channels, 8, 8))
-    stride = 2 if slot == "down" else 1
-    if output.shape[2:] != (8 // stride, 8 // stride):
-        raise UserError(f"{where}.{slot} must have stride {stride}; it made {list(output.shape[2:])} of 8×8.")
+    module = registry.build(slot, spec, where, **sizes, **offered)
+    widths = [in_channels, offered["lateral_channels"]] if slot == "join" else [in_channels]
+    output = dry_run(module, *(torch.zeros(1, width, _PROBE_SIDE, _PROBE_SIDE) for width in widths))
+    stride = {"down": 2, "up": 0.5}.get(slot, 1)
+    if output.shape[2:] != (_PROBE_SIDE / stride, _PROBE_SIDE / stride):
+        raise UserError(f"{where} must have stride {stride}; it made {list(output.shape[2:])} of 8×8.")
     return module, output.shape[1]

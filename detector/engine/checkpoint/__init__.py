@@ -66,7 +66,7 @@ class Checkpoint:
 
 
 def load_checkpoint(path: PathLike) -> Checkpoint:
-    """Open one of ours, or an Ultralytics YOLOv8 file."""
+    """Open one of ours, or an Ultralytics YOLOv8, YOLO11 or YOLO26 file."""
     data = read_bytes(path)
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
@@ -82,7 +82,7 @@ def load_checkpoint(path: PathLike) -> Checkpoint:
     except (zipfile.BadZipFile, pickle.UnpicklingError, RuntimeError, ValueError, EOFError) as error:
         raise BadFile(path, "not a checkpoint, or a truncated or damaged one") from error
     if not isinstance(content, dict) or not isinstance(content.get("format"), int) or content["format"] < 1:
-        raise BadFile(path, "not a checkpoint of detector or of Ultralytics YOLOv8")
+        raise BadFile(path, "not a checkpoint of detector or of Ultralytics")
     if content["format"] > FORMAT:
         raise BadFile(path, f"has format {content['format']}, and this version reads up to {FORMAT}; upgrade detector")
     try:

@@ -51,13 +51,27 @@ def _convert_format_2(content: Content) -> Content:
 
 
 _RECIPE_OF_FORMAT_2 = {"data": {"pixel_range": "top_bits"}}
-_RECIPE_OF_FORMAT_3 = {"augment": {"mosaic_pool": 0}}
+
+
+def _convert_format_3(content: Content) -> Content:
+    """SPPF was no slot, and its one option belonged to the backbone."""
+    backbone = content["config"]["model"]["backbone"]
+    if isinstance(backbone, dict) and backbone.get("type") == "csp" and backbone.pop("linear_sppf", False):
+        backbone["sppf"] = {"type": "sppf", "linear": True}
+    return content
+
+
+_RECIPE_OF_FORMAT_3 = {
+    "model": {"activation": "silu"},
+    "loss": {"classes": "bce", "weight_by_class": {}},
+    "augment": {"mosaic_pool": 0},
+}
 
 # Each is under the format that it starts from.
 MIGRATIONS = {
     1: Migration(_RECIPE_OF_FORMAT_1, _convert_format_1),
     2: Migration(_RECIPE_OF_FORMAT_2, _convert_format_2),
-    3: Migration(_RECIPE_OF_FORMAT_3, lambda content: content),
+    3: Migration(_RECIPE_OF_FORMAT_3, _convert_format_3),
 }
 
 

@@ -1,7 +1,6 @@
 """Opening a pickled model as plain attributes and tensors, without running anything that the file names."""
 
 import io
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,12 +20,9 @@ class StandIn:
         """The name of the class that it stands in for."""
         return type(self).__name__
 
-    def named_modules(self, path: str = "") -> Iterator[tuple[str, "StandIn"]]:
-        """As `nn.Module` has it, but a module that is used in several places comes up in each."""
-        yield path, self
-        for name, child in self.fields.get("_modules", {}).items():
-            if child is not None:
-                yield from child.named_modules(f"{path}.{name}" if path else name)
+    def children(self) -> dict[str, "StandIn"]:
+        """By name, as `nn.Module` has them."""
+        return {name: child for name, child in self.fields.get("_modules", {}).items() if child is not None}
 
 
 def load_with_stand_ins(data: bytes, named: list[str]) -> Any:

@@ -1,4 +1,4 @@
-"""Turning an Ultralytics YOLOv8 checkpoint into one of ours, without that package.
+"""Turning an Ultralytics YOLOv8, YOLO11 or YOLO26 checkpoint into one of ours, without that package.
 
 Releases build the same model in different ways, and each runs a file as it was saved. So all is read from the
 file's own layers, and nothing from the release or the config that it names.
@@ -7,42 +7,28 @@ file's own layers, and nothing from the release or the config that it names.
 import math
 import re
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from detector.blocks import SPPF, Bottleneck, Conv
-from detector.blocks.conv import LinearConv
-from detector.config import load_config
-from detector.engine.checkpoint.sizes import find_scale, head_options
+from detector.blocks.psa import PSABlock, SelfAttention
+from detector.config import load_config, merge
+from detector.engine.checkpoint.layers import Different, Parts, find_parts
+from detector.engine.checkpoint.sizes import block_depth, find_scale, head_options
 from detector.engine.checkpoint.stand_ins import StandIn, load_with_stand_ins
 from detector.errors import BadFile, UserError, abridge
 from detector.files import PathLike
 from detector.model import Detector
-from detector.schema import MAX_IMGSZ, SIZE_STEP, STRIDES, Config
+from detector.model.backbone import BASE_DEPTHS
+from detector.model.stage import level_width, scaled_depth
+from detector.schema import MAX_IMGSZ, SIZE_STEP, Config, Scale
 from detector.text import one_line
 
-_LIMIT = "Only YOLOv8 detection models, with or without P2, can be loaded."
-_LEVEL_CHOICES = (["p3", "p4", "p5"], ["p2", "p3", "p4", "p5"])
-_INNER_NAMES = {
-    "C2f": {r"^cv1": "split", r"^cv2": "merge", r"^m\.": "bottlenecks.", "cv1": "first", "cv2": "second"},
-    "SPPF": {r"^cv1": "reduce", r"^cv2": "merge", r"^m$": "pool"},
-}
-
-Parts = dict[str, StandIn]  # the file's modules, by their paths in our model
-
-
-class _Layer(NamedTuple):
-    """One entry of the file's flat list of layers."""
-
-    kind: str
-    path: str  # in our model, or empty for a layer with no weights
-    inputs: list[int]  # the layers whose outputs it reads
-
-
-class _Different(Exception):
-    """The file's model is not one that we can build. The message says how, if there is more to say than its layers."""
+_LIMIT = "Only YOLOv8, YOLO11 and YOLO26 detection models, with or without P2, can be loaded."
+_C3K2_DEPTHS = [3, 3, 3, 3]
+_LINKS = {"Bottleneck": "bottleneck", "C3k": "c3k", "Sequential": "attention"}
 
 
 def refuse_relatives(path: PathLike, named: list[str]) -> None:
@@ -61,7 +47,7 @@ def convert(path: PathLike, data: bytes, named: list[str]) -> tuple[Config, list
         described = one_line(str((model.fields.get("yaml") or {}).get("yaml_file") or model.kind))
         imgsz = (content.get("train_args") or {}).get("imgsz")
         config, weights = _read_model(layers, len(classes))
-    except _Different as error:
+    except Different as error:
         how = str(error) or f"layers: {abridge(dict.fromkeys(type(layer).__name__ for layer in layers), 20)}"
         raise BadFile(path, f"holds {described} ({how}). {_LIMIT}") from None
     except (AttributeError, LookupError, TypeError) as error:
@@ -73,81 +59,21 @@ def convert(path: PathLike, data: bytes, named: list[str]) -> tuple[Config, list
 
 def _read_model(layers: list[StandIn], classes: int) -> tuple[Config, dict[str, Tensor]]:
     """The config and weights of our model that computes the same."""
-    levels = _find_levels(layers)
-    parts = _by_our_paths(layers, levels)
+    levels, parts = find_parts(layers)
+    # Fusing may have dropped YOLO26's one-to-many branch. The other one stands in for it, should training go on.
+    for path in [path for path in parts if path.startswith("head.one.") and "head.p5.box" not in parts]:
+        parts[path.replace("head.one.", "head.")] = parts[path]
     weights = _tensors(parts)
     try:
         config, model = _build_like(parts, weights, levels, classes)
     except (KeyError, UserError):  # A tensor is missing, or our model refuses its size.
-        raise _Different("its backbone or head is of another kind") from None
+        raise Different("its backbone or head is of another kind") from None
     _restore_norms(weights, model)
     _check_shapes(weights, model)
     for path, ours in model.named_modules():
         if not _has_same_settings(ours, path, parts):
-            raise _Different(f"with other settings at {path}")
+            raise Different(f"with other settings at {path}")
     return config, weights
-
-
-def _layout(levels: list[str]) -> list[_Layer]:
-    """YOLOv8's layers, in the file's order."""
-    layout: list[_Layer] = []
-    latest: dict[str, int] = {}  # the layer that gives each level's newest map
-
-    def add(kind: str, path: str = "", lateral: int | None = None) -> int:
-        previous = len(layout) - 1
-        layout.append(_Layer(kind, path, [previous] if lateral is None else [previous, lateral]))
-        return previous + 1
-
-    add("Conv", "backbone.stem")
-    for level in STRIDES:
-        add("Conv", f"backbone.{level}.down")
-        latest[level] = add("C2f", f"backbone.{level}.block")
-    latest["p5"] = add("SPPF", "backbone.sppf")
-    for level in reversed(levels[:-1]):
-        add("Upsample")
-        add("Concat", lateral=latest[level])
-        latest[level] = add("C2f", f"neck.top_down.{level}.block")
-    for level in levels[1:]:
-        add("Conv", f"neck.bottom_up.{level}.down")
-        add("Concat", lateral=latest[level])
-        latest[level] = add("C2f", f"neck.bottom_up.{level}.block")
-    return [*layout, _Layer("Detect", "head", [latest[level] for level in levels])]
-
-
-def _find_levels(layers: list[StandIn]) -> list[str]:
-    """The levels for which YOLOv8 has these layers, joined in this way."""
-    for levels in _LEVEL_CHOICES:
-        layout = _layout(levels)
-        if [type(layer).__name__ for layer in layers] != [entry.kind for entry in layout]:
-            continue
-        for index, (layer, entry) in enumerate(zip(layers, layout, strict=True)):
-            if _inputs(layer, index) != entry.inputs:
-                raise _Different(f"its layer {index} reads other layers")
-            if entry.kind == "Upsample" and layer.fields["mode"] != "nearest":
-                raise _Different(f"its layer {index} enlarges in another way")
-        return levels
-    raise _Different
-
-
-def _inputs(layer: StandIn, index: int) -> list[int]:
-    """The file gives one number or a list, and counts negative ones back from the layer itself."""
-    sources: Any = layer.fields["f"]
-    sources = [sources] if isinstance(sources, int) else sources
-    return [index + source if source < 0 else source for source in sources]
-
-
-def _by_our_paths(layers: list[StandIn], levels: list[str]) -> Parts:
-    head = {rf"^cv2\.{index}": f"{level}.box" for index, level in enumerate(levels)}
-    head |= {rf"^cv3\.{index}": f"{level}.classes" for index, level in enumerate(levels)}
-    parts = {}
-    for layer, entry in zip(layers, _layout(levels), strict=True):
-        renaming = head if entry.kind == "Detect" else _INNER_NAMES.get(entry.kind, {})
-        for name, part in layer.named_modules():
-            for pattern, ours in (renaming | {r"\bbn$": "norm"}).items():
-                name = re.sub(pattern, ours, name)
-            if entry.path and not name.startswith("dfl"):  # That only holds the bins' numbers, 0 to 15.
-                parts[f"{entry.path}.{name}" if name else entry.path] = part
-    return parts
 
 
 def _tensors(parts: Parts) -> dict[str, Tensor]:
@@ -161,21 +87,49 @@ def _tensors(parts: Parts) -> dict[str, Tensor]:
 
 def _build_like(parts: Parts, weights: dict[str, Tensor], levels: list[str], classes: int) -> tuple[Config, Detector]:
     """Our model of the file's sizes. Its config has options only where the file departs from the usual YOLOv8."""
-    scale = find_scale(weights)
+    has_c3k2 = "backbone.attention" in parts
+    scale = find_scale(weights, _C3K2_DEPTHS if has_c3k2 else BASE_DEPTHS)
     if scale is None or not classes:
-        raise _Different("its widths and depths follow no one scale" if classes else "it has no classes")
-    options: dict[str, Any] = {"scale": asdict(scale), "levels": levels}
-    if parts["backbone.sppf.reduce.act"].kind == "Identity":
-        options["backbone"] = {"linear_sppf": True}
+        raise Different("its widths and depths follow no one scale" if classes else "it has no classes")
+    sizes = head_options(weights, levels[0])
+    options: dict[str, Any] = {"scale": asdict(scale), "levels": levels, "head": _head(parts, sizes.pop("bins"))}
+    if has_c3k2:
+        options |= _c3k2_stages(parts, weights, scale)
+    linear = parts["backbone.sppf.reduce.nonlinearity"].kind == "Identity"
+    residual = bool(parts["backbone.sppf"].fields.get("add"))
+    if linear or residual:
+        options = merge(options, {"backbone": {"sppf": {"type": "sppf", "linear": linear, "residual": residual}}})
     config = load_config(defaults={"model": options})
     with torch.random.fork_rng([]):
         model = Detector(config.model, classes)
         # A head that was fine-tuned to a few classes may keep the widths that it had for many.
-        head = head_options(weights, levels[0])
-        if head != head_options(model.state_dict(), levels[0]):
-            config.model.head |= head
+        if not sizes.items() <= head_options(model.state_dict(), levels[0]).items():
+            config.model.head |= sizes
             model = Detector(config.model, classes)
     return config, model
+
+
+def _head(parts: Parts, bins: int) -> dict[str, Any]:
+    if bins == 1:
+        return {"type": "dual" if "head.one.p5.box" in parts else "distances"}
+    head: dict[str, Any] = {"type": "decoupled"} if bins == 16 else {"type": "decoupled", "bins": bins}
+    return head | {"depthwise": True} if parts["head.p5.classes.0"].kind == "Sequential" else head
+
+
+def _c3k2_stages(parts: Parts, weights: dict[str, Tensor], scale: Scale) -> dict[str, Any]:
+    """The config of YOLO11's or YOLO26's backbone and neck, with each block as the file has it."""
+    stages = {"backbone": {"depths": _C3K2_DEPTHS, "attention": "c2psa"}, "neck": {"every": {"block": "c3k2"}}}
+    for path in (path for path, part in parts.items() if part.kind == "C3k2"):
+        keys = path.split(".")  # such as neck, top_down, p4 and block
+        spec: Any = {"type": "c3k2", "link": _LINKS[parts[f"{path}.bottlenecks.0"].kind]}
+        if (widen := len(weights[f"{path}.merge.conv.weight"]) // level_width(keys[-2], scale)) > 1:
+            spec["widen"] = widen
+        if (depth := block_depth(weights, path)) != scaled_depth(_C3K2_DEPTHS[0], scale):
+            spec["depth"] = depth
+        for key in reversed(keys):
+            spec = {key: spec}
+        stages = merge(stages, spec)
+    return stages
 
 
 def _restore_norms(weights: dict[str, Tensor], model: Detector) -> None:
@@ -193,7 +147,7 @@ def _check_shapes(weights: dict[str, Tensor], model: Detector) -> None:
     expected = model.state_dict()
     for name in {**expected, **weights}:
         if name not in expected or name not in weights or expected[name].shape != weights[name].shape:
-            raise _Different(f"with other weights at {one_line(name)}")
+            raise Different(f"with other weights at {one_line(name)}")
 
 
 def _has_same_settings(ours: nn.Module, path: str, parts: Parts) -> bool:
@@ -203,9 +157,13 @@ def _has_same_settings(ours: nn.Module, path: str, parts: Parts) -> bool:
     if isinstance(ours, nn.BatchNorm2d):
         return path not in parts or parts[path].fields["eps"] == ours.eps
     if isinstance(ours, Conv):
-        return parts[f"{path}.act"].kind == ("Identity" if isinstance(ours, LinearConv) else "SiLU")
+        return parts[f"{path}.nonlinearity"].kind == type(ours.nonlinearity).__name__
+    if isinstance(ours, PSABlock):
+        return bool(parts[path].fields["add"])
+    if isinstance(ours, SelfAttention):
+        return parts[path].fields["num_heads"] == ours.heads
     if isinstance(ours, Bottleneck):
         return bool(parts[path].fields["add"]) == ours.shortcut
     if isinstance(ours, SPPF):
-        return parts[f"{path}.pool"].fields["kernel_size"] == 5 and not parts[path].fields.get("add")
+        return parts[f"{path}.pool"].fields["kernel_size"] == 5
     return True

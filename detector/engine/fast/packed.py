@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from detector.blocks import Conv
+from detector.blocks.activations import SiLU
 from detector.blocks.exact import is_exactly
 from detector.engine.fast.fusing import fused
 from detector.model.network import Detector
@@ -31,8 +32,10 @@ def is_convolution_and_silu(layer: nn.Module) -> bool:
     """Whether all that is left of a layer is a zero-padded convolution and SiLU."""
     if not isinstance(layer, Conv) or not layer.is_unchanged() or not is_exactly(layer.norm, nn.Identity):
         return False
+    if not is_exactly(layer.nonlinearity, SiLU):
+        return False
     zero_padded = layer.conv.padding_mode == "zeros" and not isinstance(layer.conv.padding, str)
-    return zero_padded and _conv_ends_in_silu(Conv.forward, Conv.convolve)
+    return zero_padded and _conv_ends_in_silu(Conv.forward, Conv.convolve, SiLU.forward)
 
 
 @cache

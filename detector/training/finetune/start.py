@@ -16,6 +16,7 @@ from detector.data.images import choose_pixel_range
 from detector.data.splits import TrainingData
 from detector.engine.checkpoint import Checkpoint
 from detector.errors import UserError, abridge
+from detector.loss.classes import weights_in_order
 from detector.model import Detector, build_model
 from detector.records import Kind, Split
 from detector.schema import Config, ModelConfig
@@ -101,6 +102,9 @@ def begin_keeping(resolve: Resolve, start: Checkpoint, data: TrainingData, world
         )
     matches = match_names(data.train.names, start.classes, config.finetune.classes)
     config.model = copy.deepcopy(old)
+    if isinstance(old.head, dict) and old.head["type"] == "dual":
+        log.info("A side branch learns from several points for each object, so the model will need NMS from now on.")
+        config.model.head["type"] = "distances"
     # The frozen model must go on seeing pictures as it did, if it has been trained on deep ones.
     before = start.config.data.pixel_range
     if config.data.pixel_range == AUTO and before not in (AUTO, TOP_BITS):
@@ -117,6 +121,7 @@ def begin_keeping(resolve: Resolve, start: Checkpoint, data: TrainingData, world
 
 
 def _seeded_model(config: Config, classes: list[str], initialise: bool) -> Detector:
+    config.loss.weight_by_class = weights_in_order(config.loss.weight_by_class, classes)
     torch.manual_seed(config.train.seed)
     log.info("Model of %d classes: %s.", len(classes), abridge(classes))
     return build_model(config.model, len(classes), initialise)
@@ -133,7 +138,7 @@ def _with_fine_tuning_defaults(
         layer["optimizer"] = {"adam_lr": usual["adam_lr"] * min(lr / usual["lr"], 1)}
     final = resolve(merge(inherited(start), layer))
     final.model, final.train.freeze = config.model, config.train.freeze
-    final.data.pixel_range = config.data.pixel_range
+    final.data.pixel_range, final.loss.weight_by_class = config.data.pixel_range, config.loss.weight_by_class
     return final
 
 
@@ -165,9 +170,10 @@ def _fit_model(model: ModelConfig, start: Checkpoint) -> None:
     if isinstance(ours, dict) and isinstance(theirs, dict):
         if ours.get("pretrained"):
             model.backbone = ours | {"pretrained": ours.get("name") != theirs.get("name")}
-        # The tensors would fit without this option, but would not compute the same.
-        if theirs.get("linear_sppf") and ours.get("type") == theirs.get("type"):
-            model.backbone = {"linear_sppf": True} | ours
+        # The tensors would fit a plain SPPF, but would not compute the same.
+        sppf = theirs.get("sppf")
+        if isinstance(sppf, dict) and sppf.get("type") == "sppf" and ours.get("type") == theirs.get("type"):
+            model.backbone = {"sppf": sppf} | ours
 
 
 def _pretrained_backbone(model: Detector) -> list[str]:

@@ -1,0 +1,6 @@
+extends: yolo26n
+model:
+  scale: {depth: 0.33, width: 1.0, max_channels: 512}
+  backbone:
+    p2: {block: {link: c3k}}
+    p3: {block: {link: c3k}}
