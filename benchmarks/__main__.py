@@ -8,7 +8,19 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import accuracy, finetuning, gpu, indexing, inference, recipe, resizing, scoring, training
+from benchmarks import (
+    accuracy,
+    baselines,
+    finetuning,
+    gpu,
+    indexing,
+    inference,
+    recipe,
+    resizing,
+    scoring,
+    suspects,
+    training,
+)
 from benchmarks.common import Bench
 from detector.files import write_text
 from detector.machine import cores
@@ -35,6 +47,9 @@ BENCHMARKS = {
     "resizing": resizing.bilinear,
     "bccd": accuracy.bccd,
     "voc": accuracy.voc,
+    "baselines": baselines.race,
+    "parity": baselines.parity,
+    "suspects": suspects.planted_errors,
     "validation": scoring.validation,
     "recipe": recipe.shares,
     "stock": recipe.against_stock,

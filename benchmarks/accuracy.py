@@ -33,10 +33,10 @@ def our_detections(weights: Path, split: Split, imgsz: int = 320) -> Iterator[An
     return zip(own.image.tolist(), own.classes.tolist(), own.score.tolist(), own.xyxy.tolist(), strict=True)
 
 
-def peer_detections(weights: str, files: str, imgsz: int = 320) -> list[Any]:
+def peer_detections(weights: str, files: str, imgsz: int = 320, **options: Any) -> list[Any]:
     model, found = peer_model(weights), []
     for image, file in enumerate(Path(files).read_text().splitlines()):
-        boxes = model.predict(file, imgsz=imgsz, conf=0.001)[0].boxes
+        boxes = model.predict(file, imgsz=imgsz, conf=0.001, **options)[0].boxes
         found += [
             (image, *own)
             for own in zip(boxes.cls.int().tolist(), boxes.conf.tolist(), boxes.xyxy.tolist(), strict=True)

@@ -4,8 +4,9 @@ import gc
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,26 @@ MAX_YAML_ALIASES = 8  # nested aliases multiply, so a few lines could stand for 
 
 def one_or_many(given: PathLike | Iterable[Any]) -> list[Any]:
     return [given] if isinstance(given, str | os.PathLike) else list(given)
+
+
+def short_names(paths: Sequence[Path]) -> list[str]:
+    """What tells the paths apart: each without the folders that all begin with, and the names that all end with."""
+    parts = [list(path.resolve().parts) for path in paths]
+    for end in (0, -1):
+        while all(len(own) > 1 for own in parts) and len({own[end] for own in parts}) == 1:
+            for own in parts:
+                del own[end]
+    return ["/".join(own) for own in parts]
+
+
+def numbered_folder(name: str, parent: Path = Path("runs")) -> Path:
+    """Make the next of runs/train1, runs/train2 and so on. Making it keeps two commands from choosing the same."""
+    endings = [path.name.removeprefix(name) for path in parent.glob(f"{name}*")]
+    for number in count(max((int(ending) for ending in endings if ending.isdecimal()), default=0) + 1):
+        with suppress(FileExistsError):
+            (path := parent / f"{name}{number}").mkdir(parents=True)
+            break
+    return path
 
 
 def cache_folder() -> Path:

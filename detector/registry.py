@@ -115,7 +115,9 @@ def load_plugins(files: Iterable[PathLike]) -> None:
 def is_users_file(file: str) -> bool:
     """Whether a source file belongs neither to Python, nor to an installed package, nor to this one."""
     installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib")]
-    return not any(Path(file).is_relative_to(folder) for folder in (*installed, Path(__file__).parent))
+    installed.append(str(Path(__file__).parent))
+    is_installed = any(Path(file).is_relative_to(folder) for folder in installed)
+    return not is_installed and not file.startswith("<")  # That is code which a library has generated.
 
 
 def _own_files(modules: Iterable[str]) -> list[Path]:

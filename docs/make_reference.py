@@ -13,6 +13,7 @@ from typing import Any
 
 import detector.training.run  # noqa: F401 (registers every shipped piece)
 from detector.cli.arguments import build_parsers
+from detector.cli.examples import EXAMPLES
 from detector.config import BASE_MODEL, BASE_RECIPE, key_types
 from detector.registry import PIECES
 
@@ -22,7 +23,7 @@ NOTICE = "<!-- Written by docs/make_reference.py. Change the code, and run `make
 PUBLIC_NAMES = {
     "Using models": """
         detector.train detector.resume detector.evaluate detector.export detector.load detector.UserError
-        detector.engine.predictor.Predictor detector.engine.predictor.NamedDetections
+        detector.engine.predictor.Predictor detector.engine.result.NamedDetections
         detector.engine.checkpoint.load_checkpoint detector.engine.checkpoint.Checkpoint""",
     "Writing blocks, heads and losses": """
         detector.register detector.blocks.Conv detector.model.Detector
@@ -38,17 +39,23 @@ PUBLIC_NAMES = {
 }
 
 # For each kind of piece, its place in a config and the arguments that the package gives it.
-_SLOT = {"channels", "in_channels", "out_channels", "depth", "shortcut"}
+_SLOT = {"channels", "in_channels", "out_channels", "depth", "shortcut", "lateral_channels"}
 _PART = {"scale", "levels", "classes", "initialise", "channels"}
 KINDS = {
     "down": ("a stage's `down`", _SLOT),
+    "up": ("a top-down node's `up`", _SLOT),
+    "join": ("a neck node's `join`", _SLOT),
     "block": ("a stage's `block`", _SLOT),
     "attention": ("a stage's `attention`", _SLOT),
+    "sppf": ("`model.backbone.sppf`", _SLOT),
+    "activation": ("`model.activation`", _SLOT),
     "backbone": ("`model.backbone`", _PART),
     "neck": ("`model.neck`", _PART),
     "head": ("`model.head`", _PART),
     "iou": ("`loss.iou`", set()),
+    "class_loss": ("`loss.classes`", set()),
     "assigner": ("`loss.assigner`", set()),
+    "overlap": ("`loss.assigner.overlap`", set()),
     "augmentation": ("`augment.extra`", set()),
     "optimizer": ("`optimizer`", {"model", "precision"}),
 }
@@ -67,11 +74,12 @@ def commands() -> Iterator[str]:
     )
     for name, parser in build_parsers()[1].items():
         yield f"## detector {name}"
-        summary = f"{parser.description}. {parser.epilog or ''}".strip()
+        summary = f"{parser.description}."
         yield summary[0].upper() + summary[1:]
         actions = [action for action in parser._actions if action.dest != "help"]
         rows = [[f"`{_usage(own)}`", "yes" if own.required else "", own.help or ""] for own in actions]
         yield table(["flag", "required", "meaning"], rows)
+        yield f"```bash{textwrap.dedent(EXAMPLES[name])}\n```"
 
 
 def _usage(action: argparse.Action) -> str:

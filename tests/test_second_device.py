@@ -3,6 +3,7 @@
 import copy
 import csv
 import json
+import re
 from collections import Counter
 from functools import partial
 from pathlib import Path
@@ -26,7 +27,8 @@ from detector.training.wrappers import wrap
 from tests.helpers import QUICK, TINY, picture, printed_by, put, stop_after, tensors, voc_xml
 
 ON_DEVICE = ["--device", "pretend"]
-MODELS = sorted(path.stem for path in (SHIPPED / "models").glob("*.yaml") if path.stem[-1] not in "smlx")
+# The larger scales have no operator that the smallest lacks.
+MODELS = sorted(path.stem for path in (SHIPPED / "models").glob("*.yaml") if not re.search(r"\d[smlx]$", path.stem))
 
 
 def parts(data, device, names, overrides):
@@ -194,6 +196,18 @@ def test_evaluate_and_predict_give_the_cpus_answers(second_device, trained, tmp_
     scores, found = ([json.loads(path.read_text()) for path in tmp_path.glob(f"{name}*.json")] for name in "ep")
     assert scores[0]["map"] == pytest.approx(scores[1]["map"], abs=1e-4) and scores[0]["map"] > 0.1
     assert len(found[0]) == len(found[1]) > 10
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["explain", "compare", "check-data"])
+def test_the_smaller_commands(second_device, trained, few_shapes, tmp_path, command):
+    words = {
+        "explain": ["--weights", trained[0], trained[1] / "images/val/val0001.jpg"],
+        "compare": [trained[0], trained[0].with_name("last.pt")],
+        "check-data": ["--weights", trained[0], "--data", few_shapes],
+    }[command]
+    (code, _), tally = second_device(printed_by, command, *words, "--out", tmp_path, *ON_DEVICE)
+    assert code == 0 and tally.inputs and any(tmp_path.iterdir())
 
 
 @pytest.mark.slow

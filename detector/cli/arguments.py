@@ -2,12 +2,17 @@
 
 import argparse
 import re
+import sys
+import textwrap
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from detector import __version__
+from detector.cli.examples import EXAMPLES
+from detector.cli.habits import correction
+from detector.text import printable
 
 
 def _whole(least: int, text: str) -> int:
@@ -16,6 +21,15 @@ def _whole(least: int, text: str) -> int:
     return int(text)
 
 
+def _number_or_file(text: str) -> float | Path:
+    try:
+        return float(text)
+    except ValueError:
+        return Path(text)
+
+
+_CONF = "lowest score kept (default: 0.25), or a file of each class's, as `evaluate` writes"
+_SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend"}
 _NUMBER, _FILE = {"type": partial(_whole, 1), "metavar": "N"}, {"type": Path, "metavar": "FILE"}
 _REPEATED: dict[str, Any] = {"action": "append", "default": []}
 # Flags that mean the same in several commands.
@@ -31,7 +45,9 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "--device": {"metavar": "D", "help": "cpu, cuda, cuda:N or mps (default: CUDA if it is there)"},
     "--tile": {**_NUMBER, "help": "also look at overlapping tiles of N pixels"},
     "--max-det": {**_NUMBER, "help": "detections kept per image (default: all)"},
-    "--conf": {"type": float, "default": 0.25, "metavar": "X", "help": "lowest score kept (default: 0.25)"},
+    "--conf": {"type": _number_or_file, "metavar": "X|FILE", "help": _CONF},
+    "--classes": {**_SEVERAL, "metavar": "NAME", "help": "only these classes"},
+    "--split": {"help": "the split to score (default: the one that training validated on)"},
     "--epochs": {**_NUMBER, "help": "passes over the training images"},
     "--batch": {**_NUMBER, "help": "images in a step, over all processes"},
     "--seed": {"type": partial(_whole, 0), "metavar": "N", "help": "of all that is random (default: 0)"},
@@ -55,7 +71,7 @@ def _train(add: Add, parser: argparse.ArgumentParser) -> None:
     _add(length, "--epochs")
     _add(length, "--minutes", type=float, metavar="X", help="fit the whole command into this time")
     add("--batch", "--imgsz", "--seed", "--device", "--workers")
-    add("--weights", type=str, metavar="FILE|URL", help="start from this checkpoint, ours or Ultralytics YOLOv8's")
+    add("--weights", type=str, metavar="FILE|URL", help="start from this checkpoint, ours or Ultralytics'")
     add("--keep-classes", action="store_true", default=None, help="go on finding the classes of --weights too")
     add("--resume", type=Path, metavar="RUN", help="go on with an interrupted run")
 
@@ -65,7 +81,7 @@ def _evaluate(add: Add, parser: argparse.ArgumentParser) -> None:
     _add(subject, "--weights")
     _add(subject, "--detections", type=Path, metavar="PATH", help="COCO, VOC, KITTI or YOLO results")
     add("--data", required=True)
-    add("--split", help="the split to score (default: the one that training validated on)")
+    add("--split")
     add("--protocol", choices=("coco", "voc07", "voc12", "kitti"), default="coco", help="the rules (default: coco)")
     add("--max-det", help="detections kept per image, and scored by COCO per image and class (default: by the data)")
     add("--imgsz", "--tile", "--device", "--json")
@@ -73,6 +89,9 @@ def _evaluate(add: Add, parser: argparse.ArgumentParser) -> None:
     add("--out", help="write a report here")
     add("--save", **_REPEATED, choices=("coco", "voc", "kitti"), help="put the detections in --out")
     add("--multi-label", action=argparse.BooleanOptionalAction, help="several classes a point (default: as trained)")
+    aim = parser.add_mutually_exclusive_group()
+    for figure in ("precision", "recall"):
+        _add(aim, f"--min-{figure}", type=float, metavar="X", help=f"choose each class's threshold for this {figure}")
     add("--robustness", action="store_true", help="also score under changes of brightness and blur")
 
 
@@ -91,23 +110,34 @@ def _export(add: Add, parser: argparse.ArgumentParser) -> None:
 def _predict(add: Add, parser: argparse.ArgumentParser) -> None:
     add("--weights", required=True)
     add("source", nargs="+", metavar="SOURCE", help="image, folder, glob, video, stream URL, or a camera's number")
-    add("--conf", "--max-det", "--imgsz", "--tile", "--device", "--json")
+    add("--conf", "--classes", "--max-det", "--imgsz", "--tile", "--device", "--json")
     add("--batch", help="the most images that the model is given at once")
     add("--iou", type=float, default=0.7, metavar="X", help="overlap at which NMS drops a box (default: 0.7)")
     add("--precision", default="float32", help="float32 (default), bfloat16, float16 or auto, for a checkpoint")
     add("--cuda-graph", action="store_true", help="replay a checkpoint's model as a CUDA graph")
-    add("--out", help="write annotated pictures and videos here")
+    add("--out", help="write here (default: the next of runs/predict1, runs/predict2 ..., unless only --json is given)")
+    saved = ("pictures", "crops", "yolo", "voc", "coco")
+    add("--save", **_SEVERAL, choices=saved, help="drawn pictures and videos (default), each object, or a dataset")
+    add("--track", action="store_true", default=None, help="give objects ids, count them, and write MOTChallenge text")
+    zone: dict[str, Any] = {**_REPEATED, "type": float, "metavar": "PX"}
+    add("--line", **zone, nargs=4, help="X1 Y1 X2 Y2: count the tracked objects that cross it")
+    add("--region", **zone, nargs="+", help="a rectangle's two corners, or a polygon's: count those that enter it")
 
 
 def _summary(add: Add, parser: argparse.ArgumentParser) -> None:
     add("--config", "--imgsz", "--json")
     add("--classes", type=partial(_whole, 1), default=80, metavar="K", help="how many (default: 80)")
+    add(
+        "--checks", action=argparse.BooleanOptionalAction, help="try training and exporting it (default: with --plugin)"
+    )
 
 
 def _check_data(add: Add, parser: argparse.ArgumentParser) -> None:
     add("--data", required=True)
     add("--config", "--imgsz", "--json")
-    add("--out", help="write the box-size histogram, a sheet of augmented samples and the problems here")
+    add("--weights", help="also rank the labels that this model takes to be wrong")
+    add("--device")
+    add("--out", help="write the box-size histogram, augmented samples, the problems and the suspects here")
 
 
 def _split(add: Add, parser: argparse.ArgumentParser) -> None:
@@ -121,8 +151,25 @@ def _ablate(add: Add, parser: argparse.ArgumentParser) -> None:
     add("--data", "--out", required=True)
     add("--seeds", **_NUMBER, default=3, help="runs of each variant (default: 3)")
     add("--config", help="a recipe to use in place of the study's")
+    add("--weights", help="start every variant from this checkpoint")
     add("--epochs", "--batch", "--imgsz", "--workers")
     add("--device", help="(default: every GPU, or else the CPU)")
+
+
+def _compare(add: Add, parser: argparse.ArgumentParser) -> None:
+    add("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder, whose best.pt is scored, or a model's file")
+    add("--out", required=True)
+    add("--data", help="(default: the first run's)")
+    add("--split", "--imgsz", "--device")
+
+
+def _explain(add: Add, parser: argparse.ArgumentParser) -> None:
+    add("--weights", **_REPEATED, required=True, help="a checkpoint; repeat to set several side by side")
+    add("source", nargs="+", metavar="SOURCE", help="image, folder or glob")
+    add("--out", required=True)
+    add("--layer", metavar="PATH", help="such as backbone.p4 or neck.bottom_up.p4.block (default: neck, at all levels)")
+    add("--pooled", action="store_true", help="average each channel's gradient over the map, as first published")
+    add("--conf", "--classes", "--imgsz", "--device")
 
 
 _COMMANDS = {
@@ -131,9 +178,11 @@ _COMMANDS = {
     "export": (_export, "write a model for another runtime, checked against PyTorch"),
     "predict": (_predict, "detect objects in images and video"),
     "summary": (_summary, "count a model's parameters and GFLOPs"),
-    "check-data": (_check_data, "count a dataset, and list its problems"),
+    "check-data": (_check_data, "count a dataset, and list its problems and suspect labels"),
     "split": (_split, "make seeded splits that keep copies of a picture together"),
     "ablate": (_ablate, "train and compare a study's variants over several seeds"),
+    "compare": (_compare, "set runs side by side: curves, classes, speed and pictures"),
+    "explain": (_explain, "draw Grad-CAM heat maps of where models look"),
 }
 
 
@@ -143,8 +192,11 @@ def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (define, summary) in _COMMANDS.items():
-        epilog = "Any config key can be set as a.b.c=value." if name in _TAKE_OVERRIDES else None
-        command = commands.add_parser(name, help=summary, description=summary, epilog=epilog, allow_abbrev=False)
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command.formatter_class = argparse.RawDescriptionHelpFormatter
+        command.epilog = f"examples:{textwrap.indent(textwrap.dedent(EXAMPLES[name]), '  ')}"
+        if name in _TAKE_OVERRIDES:
+            command.description = f"{summary}. Any config key can be set as a.b.c=value"
         define(partial(_add, command), command)
         _add(command, "--plugin")
         if name != "train":  # a run's folder is never replaced
@@ -154,7 +206,13 @@ def build_parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argumen
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser, commands = build_parsers()
-    arguments, rest = parser.parse_known_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    flags = {
+        name: [flag for action in own._actions for flag in action.option_strings] for name, own in commands.items()
+    }
+    if message := correction(words, flags):
+        parser.exit(2, printable(f"error: {message}\n"))
+    arguments, rest = parser.parse_known_args(words)
     takes_overrides = arguments.command in _TAKE_OVERRIDES
     if unknown := [word for word in rest if word.startswith("-") or "=" not in word or not takes_overrides]:
         shown = [re.sub("://.*", "://...", word) for word in unknown]  # A URL may hold a password.

@@ -1,7 +1,9 @@
 """From parsed flags to the engine. Each command imports only what it needs."""
 
+import textwrap
 from argparse import Namespace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import detector
@@ -11,7 +13,9 @@ from detector.files import write_json
 from detector.outputs import check_outputs
 from detector.registry import LOADED_PLUGINS, load_plugins
 from detector.report.tables import to_text
+from detector.schema import Config
 from detector.text import printable
+from detector.traps import naming_view_errors
 
 Flags = dict[str, Any]  # the flags that were given, whose names are those of the engine's arguments
 
@@ -25,10 +29,12 @@ def run(arguments: Namespace, started: float) -> None:
             *LOADED_PLUGINS,
             flags.get("weights"),
             flags.get("detections"),
+            flags["conf"] if isinstance(flags.get("conf"), Path) else None,
         ]
         check_outputs([flags["json"]], given, "overwrite" in flags)
     commands: dict[str, Any] = {"train": partial(train, started=started), "evaluate": evaluate, "export": export}
     commands |= {"predict": predict, "summary": summary, "check-data": check_data, "split": split, "ablate": ablate}
+    commands |= {"compare": compare, "explain": explain}
     commands[flags.pop("command")](flags)
 
 
@@ -68,11 +74,14 @@ def export(flags: Flags) -> None:
 def predict(flags: Flags) -> None:
     from detector.engine.sources import find_sources
     from detector.tools.predict import predict
+    from detector.tools.tracking import Zones
 
     json_file, out = flags.pop("json", None), flags.pop("out", None)
-    overwrite = flags.pop("overwrite", False)
-    sources = find_sources(flags.pop("source"), out)
-    predict(detector.load(**flags), sources, json_file, out, overwrite)
+    save, overwrite = flags.pop("save", ()), flags.pop("overwrite", False)
+    zones = Zones(flags.pop("line", ()), flags.pop("region", ()))
+    is_tracked = flags.pop("track", False) or any(zones)
+    sources = find_sources(flags.pop("source"), out or Path("runs"))
+    predict(detector.load(**flags), sources, json_file, out, save, zones if is_tracked else None, overwrite)
 
 
 def summary(flags: Flags) -> None:
@@ -81,19 +90,36 @@ def summary(flags: Flags) -> None:
 
     config = load_config(flags.get("config", ()), _overrides(flags))
     imgsz = config.train.imgsz
-    costs = stage_costs(build_model(config.model, flags["classes"], initialise=False), imgsz, imgsz)
+    with naming_view_errors():
+        costs = stage_costs(build_model(config.model, flags["classes"], initialise=False), imgsz, imgsz)
     table = [{"stage": name, **cost} for name, cost in costs.items()]
     figures = costs.pop("total") | {"imgsz": imgsz, "stages": costs}
     if "json" in flags:
         write_json(flags["json"], figures)
     _show(f"{to_text(table)}\n\nGFLOPs are for one image of {imgsz} px.")
+    if flags.get("checks", bool(LOADED_PLUGINS)):
+        _check_contract(config, flags["classes"])
+
+
+def _check_contract(config: Config, classes: int) -> None:
+    from detector.tools.contract import check_contract
+
+    for outcome in check_contract(config, classes):
+        if outcome.stops_training:
+            raise UserError(f"This model would not train.\n{outcome.problem}")
+        _show(f"{'FAILS' if outcome.problem else 'ok   '}  {outcome.check}")
+        if outcome.problem:
+            _show(textwrap.indent(outcome.problem, " " * 7))
 
 
 def check_data(flags: Flags) -> None:
     from detector.tools.check_data import check_data, describe
 
     config = load_config(flags.get("config", ()), _overrides(flags))
-    report = check_data(flags["data"], config, flags.get("out"), flags.get("json"), "overwrite" in flags)
+    model = None
+    if "weights" in flags:
+        model = detector.load(flags["weights"], imgsz=flags.get("imgsz"), device=flags.get("device", "auto"))
+    report = check_data(flags["data"], config, flags.get("out"), flags.get("json"), "overwrite" in flags, model)
     _show(describe(report))
     if report["refusal"]:
         raise UserError(f"Training would be refused.\n{report['refusal']}")
@@ -111,6 +137,18 @@ def ablate(flags: Flags) -> None:
     from detector.studies.study import load_study
 
     study = load_study(flags["study"], flags.get("config", ()))
-    ablate(
-        study, flags["data"], flags["out"], flags["seeds"], _overrides(flags), flags.get("device"), "overwrite" in flags
-    )
+    options = {name: flags[name] for name in ("overwrite", "weights") if name in flags}
+    ablate(study, flags["data"], flags["out"], flags["seeds"], _overrides(flags), flags.get("device"), **options)
+
+
+def compare(flags: Flags) -> None:
+    from detector.studies.compare import compare
+
+    _show(f"{compare(**flags)}\n\nWrote the tables and figures to {flags['out']}")
+
+
+def explain(flags: Flags) -> None:
+    from detector.engine.sources import find_sources
+    from detector.tools.explain import explain
+
+    explain(sources=find_sources(flags.pop("source"), flags["out"]), **flags)

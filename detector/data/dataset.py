@@ -34,7 +34,7 @@ from detector.registry import PIECES
 DATASET_FILE = "dataset.yaml"
 _EXPECTED = "Expected images with labels in the VOC, COCO, YOLO, KITTI, CVAT, LabelMe, CSV, VisDrone or DOTA format."
 _DESCRIBING = {".yaml", ".yml", ".txt", ".names", ".labels", ".data", ".xml", ".csv"}
-_KEYS = ("sources", "rename", "drop", "ignore", "lists")
+_KEYS = ("sources", "rename", "keep", "drop", "ignore", "lists")
 
 
 class Dataset:
@@ -257,12 +257,21 @@ def _listed(sources: list[Dataset], listing: Path) -> Split:
 def _map_classes(file: Path, content: Mapping[str, Any], sources: list[Dataset], load: Callable[[], Split]) -> Split:
     split, drop, ignore = load(), content.get("drop", []), content.get("ignore", [])
     renamed: dict[str, str | None] = content.get("rename", {}) | dict.fromkeys([*drop, *ignore])
-    if not renamed:
+    keep = set(content.get("keep", []))
+    if both := sorted(keep & {*drop, *ignore}):
+        raise BadFile(file, f"'{both[0]}' is under `keep`, and under `drop` or `ignore` too")
+    if not renamed and not keep:
         return split
-    if unknown := renamed.keys() - split.classes.keys():  # they may still be in another split
+    # `keep` may give a class by its new name or by its old one.
+    if (
+        unknown := (renamed.keys() | keep - set(renamed.values())) - split.classes.keys()
+    ):  # Another split may have them.
         known = {name for source in sources for name in source.classes()}
         for name in sorted(unknown - known):
             raise BadFile(file, f"no source has a class '{name}'. {suggest(name, known)}")
+    if keep:
+        drop = [name for name in split.classes if name not in ignore and not keep & {name, renamed.get(name, name)}]
+        renamed |= dict.fromkeys(drop)
 
     def boxes_of(names: list[str]) -> np.ndarray:
         return np.isin(split.boxes.classes, [index for index, name in enumerate(split.classes) if name in names])

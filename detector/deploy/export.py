@@ -21,6 +21,7 @@ from detector.deploy import exporters
 from detector.deploy.exportable import Exportable
 from detector.deploy.quantise import quantise
 from detector.engine.checkpoint import load_checkpoint
+from detector.engine.confidence import USUAL_CONFIDENCE, Conf, resolve_confidence
 from detector.engine.fast.fusing import fused
 from detector.engine.info import ModelInfo
 from detector.engine.predictor import Predictor
@@ -35,11 +36,13 @@ from detector.model.cost import stage_costs
 from detector.outputs import check_outputs
 from detector.records import Split
 from detector.schema import SIZE_STEP, check_imgsz
+from detector.traps import naming_view_errors
 
 CALIBRATION_IMAGES = 128
 MAX_INT8_LOSS = 0.05  # of AP; beyond this the export is broken, not just coarser
 
 
+@naming_view_errors()
 def export(
     weights: PathLike,
     out: PathLike,
@@ -48,7 +51,7 @@ def export(
     imgsz: int | Sequence[int] | None = None,
     fixed: bool = False,
     nms: bool = False,
-    conf: float = 0.25,
+    conf: Conf = USUAL_CONFIDENCE,
     half: bool = False,
     int8: bool = False,
     data: Paths | None = None,
@@ -57,7 +60,8 @@ def export(
 ) -> Path:
     """Write the model, run the file against PyTorch, and only then move it to `out`.
 
-    `imgsz` is one side, or (height, width). `nms` puts suppression, at `conf`, inside the graph.
+    `imgsz` is one side, or (height, width). `nms` puts suppression, at `conf`, inside the graph. A `conf` for each
+    class, as a mapping or a JSON file, also goes into the file's metadata.
     """
     path = _destination(Path(out), format)
     _check_options(format, nms, half, int8, data)
@@ -66,10 +70,13 @@ def export(
     checkpoint, dataset = load_checkpoint(weights), Dataset(data) if data else None
     files = exporters.output_files(path)
     check_outputs(files, chain([weights], dataset.files() if dataset else ()), overwrite)
-    model, selection = checkpoint.build_model(), Selection(conf) if nms else None
+    confidence = resolve_confidence(conf, checkpoint.classes)
+    model, selection = checkpoint.build_model(), Selection(confidence) if nms else None
     height, width = _sides(checkpoint.config.train.imgsz if imgsz is None else imgsz)
     cost = stage_costs(model, height, width)["total"]
     info = replace(checkpoint.info(model), imgsz=[width, height], fixed=fixed, nms=nms, **cost)
+    if isinstance(confidence, tuple):
+        info = replace(info, thresholds=dict(zip(info.classes, confidence, strict=True)))
     pictures = _training_pictures(dataset) if dataset else []
 
     path.parent.mkdir(parents=True, exist_ok=True)

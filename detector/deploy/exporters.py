@@ -2,9 +2,11 @@
 
 import io
 import logging
+import re
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,7 @@ from detector.engine.runtimes import TENSORRT_MAX_BATCH, ExportRuntime, onnxrunt
 from detector.errors import BadFile, UserError, require
 from detector.model import to_input
 from detector.schema import MAX_IMGSZ, SIZE_STEP
+from detector.traps import first_line, place_in, place_of
 
 SUFFIXES = {"onnx": ".onnx", "openvino": ".xml", "pt2": ".pt2", "tensorrt": ".engine"}
 OPSET = 18
@@ -67,8 +70,33 @@ def trace(graph: Exportable, info: ModelInfo) -> torch.export.ExportedProgram:
     rows, columns = (torch.export.Dim(name, min=1, max=MAX_IMGSZ // SIZE_STEP) for name in ("rows", "columns"))
     shapes = {0: torch.export.Dim("batch", min=1, max=4096), 2: SIZE_STEP * rows, 3: SIZE_STEP * columns}
     example = torch.zeros(1, 3, *info.imgsz[::-1]) if info.fixed else torch.zeros(2, 3, 96, 160)
-    with quiet():
-        return torch.export.export(graph, (example,), dynamic_shapes=None if info.fixed else (shapes,))
+    try:
+        with quiet():
+            return torch.export.export(graph, (example,), dynamic_shapes=None if info.fixed else (shapes,))
+    except Exception as error:  # Its errors share no narrower base.
+        raise UserError(f"The model cannot be exported.\n{place_of(error)}{_cure(error)}") from error
+
+
+def _cure(error: Exception) -> str:
+    text = str(error)
+    if "data-dependent" in text.lower():
+        return "An export cannot branch on a tensor's values, or take a size from them. Use `torch.where` or a mask."
+    if "Constraints violated" in text or "specialized" in text or "SymInt" in text:
+        return "A block fixes the batch or a map's size, as `int`, `len` and `range` do. Use `x.shape`, or add --fixed."
+    if "numpy" in text:
+        return "An export holds only PyTorch's operators, so this cannot go through NumPy."
+    return first_line(error)
+
+
+def _without_onnx_form(program: torch.export.ExportedProgram, error: BaseException) -> str:
+    """The exporter names the node that it failed on, and that node knows the line which made it."""
+    text = "".join(traceback.format_exception(error))
+    names = re.findall(r"node %(\w+)", text)
+    for node in program.graph.nodes:
+        if node.name in names or (node.op == "call_function" and f"ops.{node.target}]" in text):
+            cure = f"ONNX has no form for {node.target}. Write it with other operators, or use --format pt2."
+            return place_in(node.meta.get("stack_trace", "")) + cure
+    return f"{first_line(error.__cause__ or error)}\n--format pt2 takes any of PyTorch's operators."
 
 
 def write_pt2(program: torch.export.ExportedProgram, info: ModelInfo, path: Path) -> None:
@@ -83,8 +111,11 @@ def write_onnx(program: torch.export.ExportedProgram, info: ModelInfo, path: Pat
     names: dict[str, Any] = {"input_names": ["images"], "output_names": ["output0"]}
     if info.nms:
         names["output_names"].insert(0, "detections")
-    with quiet():
-        exported: Any = torch.onnx.export(program, opset_version=OPSET, verbose=False, **names)
+    try:
+        with quiet():
+            exported: Any = torch.onnx.export(program, opset_version=OPSET, verbose=False, **names)
+    except torch.onnx.OnnxExporterError as error:
+        raise UserError(f"The model cannot be exported.\n{_without_onnx_form(program, error)}") from error
     model = exported.model_proto
     for node in (*model.graph.node, *model.graph.value_info, model.graph):
         del node.metadata_props[:]  # stack traces, with paths on this machine
@@ -158,7 +189,7 @@ def quiet() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(max(before, logging.WARNING))
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(before)

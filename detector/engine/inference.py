@@ -15,6 +15,7 @@ from detector.engine.selection import Selection, select
 from detector.hardware import AtOnce, using
 from detector.records import Detections
 from detector.structures import Candidates
+from detector.traps import naming_view_errors
 
 _CPU_PIXELS, _DEVICE_PIXELS = 1 << 20, 1 << 24  # in a batch. A CPU is fastest while the maps fit its cache.
 _MOST_PER_BATCH = 64
@@ -51,6 +52,7 @@ class Runtime:
                 yield members[start : start + size]
 
 
+@naming_view_errors()
 @torch.inference_mode()
 def infer(
     runtime: Runtime, frames: Sequence[Letterbox], image_at: Callable[[int], np.ndarray], selection: Selection

@@ -29,6 +29,7 @@ class ModelInfo:
     needs_nms: bool = True  # the head's own answer
     pixel_range: PixelRange = AUTO  # how pictures of more than 8 bits are brought to 8
     multi_label: bool = False  # how its recipe scores
+    thresholds: dict[str, float] = field(default_factory=dict)  # by class, if an export was given those
     val_split: str = ""
     held_out: list[int] = field(default_factory=list)  # a checkpoint's record of its images, which no export has
     trained_on: list[int] = field(default_factory=list)

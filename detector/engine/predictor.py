@@ -3,60 +3,41 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any
 
-import cv2
 import numpy as np
-from PIL import Image, ImageOps
+from tqdm import tqdm
 
 from detector import registry
-from detector.data.depth import AUTO, PixelRange, to_8_bits
-from detector.data.images import Letterbox, read_image
+from detector.data.images import Letterbox
 from detector.engine.checkpoint import load_checkpoint
+from detector.engine.confidence import USUAL_CONFIDENCE, Conf, only_classes, resolve_confidence
 from detector.engine.inference import infer
+from detector.engine.pictures import Picture, to_rgb
+from detector.engine.result import NamedDetections
 from detector.engine.runtimes import ModelRuntime, TorchRuntime, open_exported
 from detector.engine.selection import Selection
+from detector.engine.sources import Source, ahead, find_sources, holds_many
 from detector.engine.tiles import merge_views, tile_windows
-from detector.errors import UserError
-from detector.files import PathLike
+from detector.errors import BadFile, UserError
+from detector.files import PathLike, Paths, one_or_many
 from detector.hardware import choose_device
 from detector.records import Detections
-from detector.report.drawing import draw_boxes
 from detector.schema import SIZE_STEP, check_imgsz
+from detector.text import one_line
 
-Picture = PathLike | np.ndarray | Image.Image
+if TYPE_CHECKING:
+    from detector.report.video import Frame
 
+Classes = str | Iterable[str | int] | None  # names, or places in the model's list
 
-@dataclass(frozen=True)
-class NamedDetections:
-    """One image's detections as a user gets them: best first, in the image's own pixels, and with class names."""
-
-    boxes: np.ndarray  # (D, 4) x1, y1, x2, y2
-    scores: np.ndarray  # (D,)
-    classes: np.ndarray  # (D,) indices into the model's classes
-    names: list[str]  # (D,)
-
-    @classmethod
-    def of(cls, detections: Detections, class_names: Sequence[str]) -> "NamedDetections":
-        names = [class_names[index] for index in detections.classes]
-        return cls(detections.xyxy, detections.score.astype(np.float32), detections.classes, names)
-
-    def __len__(self) -> int:
-        return len(self.scores)
-
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        for box, score, name in zip(self.boxes.tolist(), self.scores.tolist(), self.names, strict=True):
-            yield {"box": [round(value, 3) for value in box], "score": round(score, 6), "class": name}
-
-    def draw(self, image: Picture) -> np.ndarray:
-        """A copy of the image, as RGB, with the boxes drawn."""
-        return draw_boxes(to_rgb(image), self.boxes, self.classes, self.names, self.scores)
+_MOST_DECODED = 1 << 26  # pixels of the pictures that wait for one batch
 
 
 class Predictor:
-    """A loaded model. Call it on a picture, or on a list of them."""
+    """A loaded model. Call it on a picture, a list of them, a folder or a video."""
 
     def __init__(
         self, runtime: ModelRuntime, selection: Selection, imgsz: int | None = None, tile: int | None = None
@@ -64,6 +45,7 @@ class Predictor:
         self.runtime, self.selection, self.tile = runtime, selection, tile
         self.info = runtime.info
         self.classes = self.info.classes
+        self.wanted: list[str | int] | None = None  # the only classes to report
         self.imgsz = np.broadcast_to(imgsz or self.info.imgsz, 2)  # width, height
         check_imgsz(*self.imgsz.tolist())
         if self.info.fixed and self.imgsz.tolist() != self.info.imgsz:
@@ -71,30 +53,73 @@ class Predictor:
         if tile is not None and tile < SIZE_STEP:
             raise UserError(f"tile must be at least {SIZE_STEP} pixels; got {tile}.")
 
-    @overload
-    def __call__(self, source: Picture) -> NamedDetections: ...
-    @overload
-    def __call__(self, source: list[Any]) -> list[NamedDetections]: ...
-    def __call__(self, source: Picture | list[Any]) -> NamedDetections | list[NamedDetections]:
-        """Detect objects in a file, a PIL image or an (H, W, 3) uint8 **RGB** array, or in a list of them."""
+    def __call__(self, source: Picture | list[Any], conf: Conf | None = None, classes: Classes = None) -> Any:
+        """Detect objects in a file, a PIL image or an (H, W, 3) uint8 **RGB** array, or in a list of them.
+
+        A folder, a glob, a video or a stream gives an iterator of results instead, as `stream` does. `conf` and
+        `classes` take the place of those that the model was loaded with.
+        """
+        if isinstance(source, str | os.PathLike) and holds_many(source):
+            return self.stream(source, conf, classes)
         if not isinstance(source, list):
-            return self([source])[0]
-        found = self.detect([self.read(picture) for picture in source])
-        return [NamedDetections.of(detections, self.classes) for detections in found]
+            return self([source], conf, classes)[0]
+        names = [Path(picture).name if isinstance(picture, str | os.PathLike) else "" for picture in source]
+        return self._results(list(map(self.read, source)), names, self.selecting(conf, classes))
+
+    def stream(
+        self, source: Paths | int, conf: Conf | None = None, classes: Classes = None
+    ) -> Iterator[NamedDetections]:
+        """A result for each picture or frame of whatever `detector predict` takes, made as it is asked for."""
+        sources = find_sources([str(source)] if isinstance(source, int) else one_or_many(source))
+        return self._stream(sources, self.selecting(conf, classes))
+
+    def _stream(self, sources: Sequence[Source], selection: Selection) -> Iterator[NamedDetections]:
+        for _, result in self.of_images([own for own in sources if not own.is_video], selection):
+            if isinstance(result, BadFile):
+                raise result
+            yield result
+        for video in (own for own in sources if own.is_video):
+            yield from (result for _, result in self.of_video(video, selection))
+
+    def of_images(
+        self, sources: Sequence[Source], selection: Selection
+    ) -> Iterator[tuple[Source, NamedDetections | BadFile]]:
+        """Each file's result, or the reason that it cannot be read. The next files are read meanwhile."""
+        for group in ahead(self._read_groups(sources)):
+            good = {source: image for source, image in group.items() if not isinstance(image, BadFile)}
+            results = iter(self._results(list(good.values()), [source.name for source in good], selection))
+            yield from ((source, own if isinstance(own, BadFile) else next(results)) for source, own in group.items())
+
+    def of_video(self, source: Source, selection: Selection) -> Iterator[tuple["Frame", NamedDetections]]:
+        from detector.engine.video import open_video  # This loads FFmpeg, which still images have no need of.
+
+        video = open_video(source)
+        frames = tqdm(ahead(video), one_line(source.name), video.length, leave=False, disable=None)
+        for index, frame in enumerate(frames):
+            yield frame, replace(self._results([frame.image], [source.name], selection)[0], frame=index)
+
+    def selecting(self, conf: Conf | None = None, classes: Classes = None) -> Selection:
+        """The model's own selection, or that for another `conf` or other `classes`."""
+        confidence = self.selection.confidence if conf is None else resolve_confidence(conf, self.classes)
+        wanted = self.wanted if classes is None else classes
+        if wanted is not None:
+            confidence = only_classes(confidence, wanted, self.classes)
+        return replace(self.selection, confidence=confidence)
 
     def read(self, picture: Picture) -> np.ndarray:
         """The picture as (H, W, 3) uint8 RGB, brought to 8 bits as the model's training images were."""
         return to_rgb(picture, self.info.pixel_range)
 
-    def detect(self, images: Sequence[np.ndarray]) -> list[Detections]:
-        """The same for RGB arrays, without the names."""
+    def detect(self, images: Sequence[np.ndarray], selection: Selection | None = None) -> list[Detections]:
+        """The detections in RGB arrays, without the names."""
+        selection = selection or self.selecting()
         if not self.tile:
-            return self._detect_whole(images)
+            return self._detect_whole(images, selection)
         found = []
         for image in images:
             windows = tile_windows(image.shape[1], image.shape[0], self.tile)
             views = [image[y1:y2, x1:x2] for x1, y1, x2, y2 in windows]
-            found.append(merge_views(self._detect_whole(views), windows))
+            found.append(merge_views(self._detect_whole(views, selection), windows))
         return found
 
     def cost(self) -> dict[str, Any]:
@@ -110,15 +135,40 @@ class Predictor:
         """Where a picture of this (width, height) sits in the network's input."""
         return Letterbox.plan(size, self.imgsz, self.info.fixed)
 
-    def _detect_whole(self, images: Sequence[np.ndarray]) -> list[Detections]:
+    def _read_groups(self, sources: Sequence[Source]) -> Iterator[dict[Source, np.ndarray | BadFile]]:
+        """A CPU gains little from batches, so it gets them only if the user asks."""
+        unasked = self.runtime.device.type == "cpu" and not self.runtime.at_once.most
+        group: dict[Source, np.ndarray | BadFile] = {}
+        for source in sources:
+            try:
+                group[source] = self.read(str(source.place))
+            except BadFile as error:
+                group[source] = error
+            pixels = sum(image.size // 3 for image in group.values() if isinstance(image, np.ndarray))
+            is_full = unasked or len(group) >= self.runtime.batch_size(self.imgsz) or pixels > _MOST_DECODED
+            if is_full or source is sources[-1]:
+                yield group
+                group = {}
+
+    def _results(
+        self, images: Sequence[np.ndarray], sources: Sequence[str], selection: Selection
+    ) -> list[NamedDetections]:
+        results = []
+        for image, source, found in zip(images, sources, self.detect(images, selection), strict=True):
+            names, scores = [self.classes[index] for index in found.classes], found.score.astype(np.float32)
+            results.append(NamedDetections(found.xyxy, scores, found.classes, names, source=source, image=image))
+        return results
+
+    def _detect_whole(self, images: Sequence[np.ndarray], selection: Selection) -> list[Detections]:
         frames = [self.frame(np.array([image.shape[1], image.shape[0]])) for image in images]
-        return infer(self.runtime, frames, images.__getitem__, self.selection)
+        return infer(self.runtime, frames, images.__getitem__, selection)
 
 
 def load(
     weights: PathLike,
     *,
-    conf: float = 0.25,
+    conf: Conf | None = None,
+    classes: Classes = None,
     iou: float = 0.7,
     max_det: int | None = None,
     imgsz: int | None = None,
@@ -129,9 +179,12 @@ def load(
     cuda_graph: bool = False,
     plugins: Iterable[PathLike] = (),
 ) -> Predictor:
-    """Open a checkpoint or an exported file. Call what it returns on an image, from any thread."""
+    """Open a checkpoint or an exported file. Call what it returns on an image, from any thread.
+
+    `conf` is one threshold, or one for each class as a mapping or a JSON file. By default it is 0.25, or what an export
+    carries. `classes` are the only ones to report.
+    """
     registry.load_plugins(plugins)
-    selection = Selection(conf, iou, max_det)
     runtime: ModelRuntime | None = open_exported(Path(weights), device)
     if runtime is None:
         saved = load_checkpoint(weights)
@@ -140,29 +193,10 @@ def load(
     if batch is not None and batch < 1:
         raise UserError(f"batch must be at least 1; got {batch}.")
     runtime.at_once.most = runtime.at_once.most or batch
-    return Predictor(runtime, selection, imgsz, tile)
-
-
-def to_rgb(picture: Picture, pixel_range: PixelRange = AUTO) -> np.ndarray:
-    if isinstance(picture, str | os.PathLike):
-        return read_image(picture, pixel_range)
-    if isinstance(picture, Image.Image):
-        picture = ImageOps.exif_transpose(picture)
-        picture = np.asarray(picture if picture.mode[0] in "IF" else picture.convert("RGB"))
-    if not _is_picture(picture, pixel_range):
-        given = f"{picture.dtype} of shape {picture.shape}" if hasattr(picture, "shape") else type(picture).__name__
-        raise UserError(f"Expected a path, a PIL image or an (H, W, 3) uint8 RGB array; got {given}.")
-    is_colour = picture.shape[2:] in ((3,), (4,))
-    picture = picture.astype(picture.dtype.newbyteorder("="), copy=False)
-    picture = to_8_bits(picture[..., :3] if is_colour else picture, pixel_range)
-    return picture if is_colour else cv2.cvtColor(picture, cv2.COLOR_GRAY2RGB)
-
-
-def _is_picture(array: object, pixel_range: PixelRange) -> bool:
-    if not isinstance(array, np.ndarray) or not array.size or array.ndim < 2 or array.dtype.kind not in "uif":
-        return False
-    if array.shape[2:] in ((), (1,)):
-        return True
-    # A colour array of floats is nearly always a photo that was scaled by mistake, unless the model expects such.
-    is_expected = (array.dtype.kind == "u" and array.itemsize <= 2) or not isinstance(pixel_range, str)
-    return array.shape[2:] in ((3,), (4,)) and is_expected
+    if conf is None:
+        conf = runtime.info.thresholds or USUAL_CONFIDENCE
+    predictor = Predictor(runtime, Selection(resolve_confidence(conf, runtime.info.classes), iou, max_det), imgsz, tile)
+    if classes is not None:
+        predictor.wanted = one_or_many(classes)
+        predictor.selecting()  # This refuses a name that the model lacks.
+    return predictor

@@ -216,6 +216,10 @@ class TensorRtRuntime(ExportRuntime):
 _BY_SUFFIX = {".onnx": OnnxRuntime, ".xml": OpenVinoRuntime, ".pt2": ProgramRuntime, ".engine": TensorRtRuntime}
 
 
+def is_exported(path: Path) -> bool:
+    return path.suffix.lower() in _BY_SUFFIX or (path.is_dir() and any(path.glob("*.xml")))
+
+
 def open_exported(path: Path, device: str = "auto") -> ExportRuntime | None:
     """The runtime for an exported file or an OpenVINO folder, or None if `path` is neither."""
     if path.is_dir():
@@ -223,7 +227,7 @@ def open_exported(path: Path, device: str = "auto") -> ExportRuntime | None:
         if len(models) != 1:
             raise BadFile(path, "is a folder; give a checkpoint such as best.pt, or an exported model")
         path = models[0]
-    if not path.exists():
-        raise BadFile(path, "no such file")
     runtime = _BY_SUFFIX.get(path.suffix.lower())
+    if runtime and not path.exists():
+        raise BadFile(path, "no such file")
     return runtime(path, device) if runtime else None

@@ -1,6 +1,7 @@
 """From candidates to detections: a confidence threshold, then class-wise suppression if the head needs it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import cv2
 import numpy as np
@@ -72,17 +73,20 @@ def _survivors(boxes: np.ndarray, classes: np.ndarray, iou: float, wanted: int) 
     """
     count = 3 * wanted
     while True:
-        kept = _suppress(boxes[:count], classes[:count], iou)
+        kept = suppress(boxes[:count], classes[:count], iou)
         if len(kept) >= wanted or count >= len(boxes):
             return kept[:wanted]
         count *= 3
 
 
-def _suppress(boxes: np.ndarray, classes: np.ndarray, iou: float) -> np.ndarray:
-    """By OpenCV, since importing torchvision takes longer than a whole prediction."""
-    rectangles = boxes.astype(np.float64)
+def suppress(boxes: np.ndarray, classes: np.ndarray, iou: float) -> np.ndarray:
+    """The indices that class-wise NMS leaves, of boxes that are best first.
+
+    OpenCV does it, since importing torchvision takes longer than a whole prediction.
+    """
+    rectangles: Any = boxes.astype(np.float64)
     rectangles[:, 2:] -= rectangles[:, :2]  # x, y, width, height
-    rank = np.arange(len(boxes), 0, -1, dtype=np.float32)
+    rank: Any = np.arange(len(boxes), 0, -1, dtype=np.float32)
     survives = np.zeros(len(boxes), bool)
     for label in np.unique(classes):
         own = np.flatnonzero(classes == label)

@@ -43,6 +43,14 @@ class Source(NamedTuple):
         return not self.is_file or Path(str(self.place)).suffix.lower() in VIDEO_SUFFIXES
 
 
+def holds_many(given: PathLike) -> bool:
+    """Whether it names a folder, a glob, a video or a stream, and not one picture."""
+    text = os.fspath(given)
+    if os.path.exists(text):
+        return os.path.isdir(text) or Path(text).suffix.lower() in VIDEO_SUFFIXES
+    return bool(_URL.match(text)) or glob.escape(text) != text
+
+
 def find_sources(given: Sequence[PathLike], skip: Path | None = None) -> list[Source]:
     """Files under the folder `skip`, where results go, are not picked up from folders and globs."""
     files, urls, cameras, suffixes = [], [], [], SUFFIXES | VIDEO_SUFFIXES

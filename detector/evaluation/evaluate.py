@@ -7,17 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from detector import log, registry
-from detector.data.clean import refuse_errors, summarise
+from detector.data.clean import summarise
 from detector.data.dataset import Dataset, refuse_writing_into
-from detector.data.index import BAD_IMAGE, numbered
-from detector.data.results import read_detections
-from detector.data.splits import scoring_split
-from detector.data.unread import missed_labels
-from detector.errors import BadFile, UserError
+from detector.errors import UserError, abridge
 from detector.evaluation.degrade import SWEEPS
+from detector.evaluation.subject import Model, ResultsFile
 from detector.files import PathLike, Paths, one_or_many, write_json
 from detector.metrics import score
 from detector.metrics.curves import Scores
+from detector.metrics.thresholds import choose_thresholds
 from detector.outputs import check_outputs
 from detector.records import Detections
 from detector.report.evaluation import report_files, write_report
@@ -35,6 +33,8 @@ def evaluate(
     protocol: str = "coco",
     max_det: int | None = None,
     multi_label: bool | None = None,
+    min_precision: float | None = None,
+    min_recall: float | None = None,
     json: PathLike | None = None,
     out: PathLike | None = None,
     save: Sequence[str] = (),
@@ -46,7 +46,8 @@ def evaluate(
     """Score `weights` or `detections`. The figures are returned, and written to `json` if that is given.
 
     `out` receives the report, and the detections in each format of `save`. `predictor_options` are `imgsz`,
-    `tile`, `batch` and `device`.
+    `tile`, `batch` and `device`. The figures hold each class's threshold for the best F1, or for `min_precision` or
+    `min_recall`.
     """
     if (weights is None) == (detections is None):
         raise UserError("Give either weights or detections to score.")
@@ -55,28 +56,18 @@ def evaluate(
         raise UserError("--save writes into --out; give that too.")
     if detections and (robustness or predictor_options.get("tile") or predictor_options.get("imgsz")):
         raise UserError("--robustness, --tile and --imgsz run a model, so they need --weights.")
+    aims = [aim for aim in (min_precision, min_recall) if aim is not None]
+    if len(aims) > 1 or not all(0 < aim <= 1 for aim in aims):
+        raise UserError("Give one of --min-precision and --min-recall, as a share above 0 and up to 1.")
     registry.load_plugins(plugins)
     dataset = Dataset(data)
 
+    subject: Model | ResultsFile
     if weights:
-        from detector.engine.predictor import load
-        from detector.engine.selection import scoring_selection
-        from detector.evaluation.detect_split import caveats, detect_split
-
-        predictor = load(weights, **predictor_options)
-        name, chosen = scoring_split(dataset, split, predictor.info.val_split, predictor.info.held_out)
-        multi_label = predictor.info.multi_label if multi_label is None else multi_label
-        predictor.selection = scoring_selection(chosen, max_det, multi_label)
+        subject = Model(dataset, weights, split, max_det, multi_label, bool(save), **predictor_options)
     else:
-        name, chosen = scoring_split(dataset, split)
-    if not len(chosen):
-        raise BadFile(dataset.path, f"the split '{name}' is empty")
-    refuse_errors(error for error in chosen.errors if weights or error.kind != BAD_IMAGE)
-    refuse_errors(missed_labels(dataset, chosen))
-    if (detections or save or not chosen.classes) and dataset.layout.name != "coco":
-        chosen = chosen.with_classes(dataset.classes())  # results files go by the whole dataset's numbering
-    if weights and not chosen.classes:
-        chosen = chosen.with_classes(numbered(predictor.classes))  # unlabelled photos have none of their own
+        subject = ResultsFile(dataset, detections or "", split)
+    name, chosen = subject.split_name, subject.split
     outputs = [json]
     if out:
         refuse_writing_into(out, [chosen])
@@ -84,16 +75,12 @@ def evaluate(
     check_outputs(outputs, chain([weights, detections], registry.LOADED_PLUGINS, dataset.files()), overwrite)
     scorer = partial(score, chosen, protocol=protocol, max_det=max_det)
 
-    if weights:
-        scorer(Detections.of())  # if the protocol cannot run, say so before the slow part
-        found, ms_per_image = detect_split(predictor, chosen)
-        facts: Facts = predictor.cost() | {"ms_per_image": ms_per_image, "multi_label": multi_label}
-        facts |= {"kept_per_image": predictor.selection.max_det, "notes": list(caveats(predictor, chosen, name))}
-    else:
-        found, facts = read_detections(detections or "", chosen, dataset.layout.name), {"notes": []}
+    scorer(Detections.of())  # If the protocol cannot run, say so before the slow part.
+    found, facts = subject.detect()
     scores = scorer(found)
-    if robustness:
-        facts["robustness"] = list(_sweep(lambda how: scorer(detect_split(predictor, chosen, how)[0]), scores))
+    facts |= _thresholds(scores, min_precision, min_recall)
+    if robustness and isinstance(subject, Model):
+        facts["robustness"] = list(_sweep(subject, scorer, scores))
     facts["notes"] += [*scores.notes, *summarise(note for note in chosen.problems if note.severity == "warning")]
     if not len(chosen.boxes.image):
         facts["notes"].append("This split has no labels, so no figure is defined.")
@@ -103,13 +90,29 @@ def evaluate(
     if out:
         for format in save:
             log.info("Wrote %s", write_detections(format, Path(out), chosen, name, found))
-        subject = f"{Path(weights or detections or '').name} on {dataset.path.name}"
-        log.info("Wrote %s", write_report(Path(out), subject, chosen, found, figures, scores.curves))
+        title = f"{Path(weights or detections or '').name} on {dataset.path.name}"
+        log.info("Wrote %s", write_report(Path(out), title, chosen, found, figures, scores.curves))
     return figures
 
 
-def _sweep(score_degraded: Callable[[Any], Scores], plain: Scores) -> Iterator[Facts]:
+def _thresholds(scores: Scores, precision: float | None, recall: float | None) -> Facts:
+    """`thresholds` holds those for the aim, if there is one, and is what `conf` reads."""
+    points = {"best F1": choose_thresholds(scores.curves)}
+    if precision is not None or recall is not None:
+        aim = f"recall {recall:g}" if precision is None else f"precision {precision:g}"
+        points[aim] = choose_thresholds(scores.curves, precision, recall)
+        if short := [name for name, point in points[aim].items() if not point["reached"]]:
+            scores.notes.append(f"No threshold gives {aim} for these, so they have the nearest: {abridge(short)}.")
+    chosen = list(points.values())[-1]
+    return {"thresholds": {name: point["confidence"] for name, point in chosen.items()}, "operating_points": points}
+
+
+def _sweep(model: Model, scorer: Callable[[Detections], Scores], plain: Scores) -> Iterator[Facts]:
+    from detector.evaluation.detect_split import detect_split
+
     for sweep, (degrade, neutral, strengths) in SWEEPS.items():
         for strength in sorted([neutral, *strengths]):
-            figures = (plain if strength == neutral else score_degraded(partial(degrade, strength))).figures
-            yield {"sweep": sweep, "strength": strength, "map50": figures["map50"], "map": figures["map"]}
+            scores = plain
+            if strength != neutral:
+                scores = scorer(detect_split(model.predictor, model.split, partial(degrade, strength))[0])
+            yield {"sweep": sweep, "strength": strength, "map50": scores.figures["map50"], "map": scores.figures["map"]}

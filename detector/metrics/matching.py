@@ -57,7 +57,11 @@ def rank_in_group(groups: np.ndarray) -> np.ndarray:
 
 
 def overlapping_pairs(
-    detections: Detections, truth: Boxes, minimum: float, region: np.ndarray | None = None, same_class: bool = True
+    detections: Detections,
+    truth: Boxes | Detections,
+    minimum: float,
+    region: np.ndarray | None = None,
+    same_class: bool = True,
 ) -> Pairs:
     """The pairs in one image whose overlap is at least `minimum`.
 
@@ -93,7 +97,11 @@ def _find_runs(ordered: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.nd
 
 
 def _touching_pairs(
-    detections: Detections, truth: Boxes, detection: np.ndarray, true_box: np.ndarray, region: np.ndarray | None
+    detections: Detections,
+    truth: Boxes | Detections,
+    detection: np.ndarray,
+    true_box: np.ndarray,
+    region: np.ndarray | None,
 ) -> Pairs:
     """Those of the pairs (detection[i], true_box[i]) that share any area, with their overlaps."""
     ax1, ay1, ax2, ay2 = detections.xyxy.take(detection, 0).T

@@ -7,15 +7,17 @@ from html import escape
 from itertools import product
 from pathlib import Path
 from string import Template
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from detector.files import write_text
+from detector.files import write_json, write_text
 from detector.metrics.confusion import confusion, lost_ap
 from detector.metrics.curves import Curve
 from detector.records import Detections, Kind, Split, rows
 from detector.report import svg
+from detector.report.figures import plot_by_class, plot_confusion
+from detector.report.plots import for_print
 from detector.report.tables import Rows, to_csv, to_text
 
 Figures = Mapping[str, Any]
@@ -49,6 +51,10 @@ def figure_tables(figures: Figures) -> dict[str, Rows]:
     overall = {"objects": sum(values["objects"] for values in per_class.values()), **figures}
     for name, values in [("all", overall), *(item for item in per_class.items() if item[1]["objects"])]:
         tables["per_class"].append(row(values, {"class": name, "protocol": protocol, "objects": values["objects"]}))
+    for aim, by_class in figures["operating_points"].items():
+        for name, point in by_class.items():
+            numbers = {"threshold": point["confidence"], "precision": point["precision"], "recall": point["recall"]}
+            tables["thresholds"].append({"class": name, "aim": aim} | numbers | {"F1": point["f1"]})
     for points, (name, levels) in product(("r40", "r11"), figures.get("kitti", {}).items()):
         by_level = {level: ap[points] for level, ap in levels.items()}
         tables["kitti"].append({"class": name, "protocol": f"kitti {points.upper()}"} | by_level)
@@ -62,6 +68,8 @@ def _facts(figures: Figures) -> list[str]:
     facts = [f"Split '{figures['split']}', {figures['images']:,} images, scored by the {figures['protocol']} protocol."]
     if figures["confidence"] is not None:
         facts.append(f"Precision and recall are at confidence {figures['confidence']:.3f}, where the mean F1 is best.")
+    if figures["thresholds"]:
+        facts.append("Thresholds are chosen on these images, so expect a little less of them on others.")
     if "parameters" in figures:
         facts += ["{parameters:,} parameters, {gflops:.2f} GFLOPs, {ms_per_image:.1f} ms per image.".format(**figures)]
         facts += [f"Each point gives {'several classes' if figures['multi_label'] else 'its best class'}."]
@@ -75,12 +83,13 @@ def describe(figures: Figures) -> str:
 
 def report_files(out: Path, protocol: str, robustness: bool) -> list[Path]:
     """What `write_report` will write."""
-    tables = ["per_class", "errors", "confusion"]
+    tables = ["per_class", "errors", "confusion", "thresholds", "pr", "f1"]
     if protocol == "kitti":
         tables.append("kitti")
     if robustness:
         tables.append("robustness")
-    return [out / "report.html", *(out / f"{name}.csv" for name in tables)]
+    plots = [path for name in ("pr", "f1", "confusion") for path in for_print(out, name)]
+    return [out / "report.html", out / "thresholds.json", *plots, *(out / f"{name}.csv" for name in tables)]
 
 
 def write_report(
@@ -88,6 +97,7 @@ def write_report(
 ) -> Path:
     tables, confidence, names = figure_tables(figures), figures["confidence"] or 0.0, [*split.classes, "(background)"]
     matrix, mistakes = confusion(split, detections, confidence)
+    tables.setdefault("thresholds", [])
     tables["errors"] = [
         {"error": name, "protocol": _RULE, "meaning": _ERRORS[name], "count": count, "mAP50 lost": lost}
         for name, (count, lost) in lost_ap(split, detections).items()
@@ -96,36 +106,63 @@ def write_report(
         {"true": names[row], "predicted": names[column], "protocol": _RULE, "count": int(matrix[row, column])}
         for row, column in sorted(np.argwhere(matrix).tolist(), key=lambda cell: -matrix[*cell])
     ]
+    curve_rule = "moderate difficulty" if "kitti" in tables else "IoU 0.5"
+    charts = _charts(curves)
+    for name, (title, axis_names, xs, lines) in charts.items():
+        plot_by_class(out, name, f"{title}, at {curve_rule}", axis_names, xs, lines)
+        tables[name] = [
+            {"class": label, axis_names[0]: round(x, 6), axis_names[1]: y}
+            for label, ys in lines.items()
+            for x, y in zip(xs.tolist(), ys.tolist(), strict=True)
+        ]
+    write_json(out / "thresholds.json", figures["thresholds"])
     for name, table in tables.items():
         write_text(out / f"{name}.csv", "\ufeff" + to_csv(table))  # without the mark, Excel misreads other scripts
 
     present, confident = np.flatnonzero(matrix.any(0) | matrix.any(1)), rows(detections, detections.score >= confidence)
-    grid = svg.heat_map([names[index] for index in present], matrix[np.ix_(present, present)])
+    present = present if len(present) else np.array([len(names) - 1])
+    shown, counts = [names[index] for index in present], matrix[np.ix_(present, present)]
+    plot_confusion(out, f"At confidence {confidence:.3f} and IoU 0.5", shown, counts)
+    grid = svg.heat_map(shown, counts)
     worst = [index for index in np.argsort(-mistakes, kind="stable")[:_WORST_IMAGES] if mistakes[index]]
-    page = Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8")).substitute(
-        {"subject": escape(subject), "facts": escape(" ".join(_facts(figures))), "confidence": f"{confidence:.3f}"},
+    body = Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8")).substitute(
+        {"facts": escape(" ".join(_facts(figures))), "confidence": f"{confidence:.3f}"},
         rule=_RULE,
         notes="".join(f"<p class=note>{escape(note)}</p>" for note in figures["notes"]),
         figures="".join(svg.table(tables[name]) for name in ("kitti", "per_class") if name in tables),
-        curve_rule="Moderate difficulty" if "kitti" in tables else "IoU 0.5",
-        curves=_curve_charts(curves) if curves else "",
+        curve_rule=curve_rule,
+        curves="".join(
+            svg.line_chart(x_name, xs, y_name, lines, with_mean=len(lines) > 1)
+            for _, (x_name, y_name), xs, lines in charts.values()
+            if lines
+        ),
+        thresholds=svg.table(tables["thresholds"]) if tables.get("thresholds") else "",
         errors=svg.table(tables["errors"]),
         confusion=grid if len(present) <= _MOST_IN_GRID else svg.table(tables["confusion"][:_MOST_IN_GRID]),
         robustness=_robustness(tables["robustness"]) if "robustness" in tables else "",
         pictures="".join(_picture(split, confident, i, mistakes[i]) for i in worst) or "No image has a mistake.",
     )
-    write_text(out / "report.html", page)
+    write_text(out / "report.html", svg.page(subject, body))
     return out / "report.html"
 
 
-def _curve_charts(curves: Mapping[str, Curve]) -> str:
+class _Chart(NamedTuple):
+    title: str
+    axis_names: tuple[str, str]
+    xs: np.ndarray
+    lines: dict[str, np.ndarray]  # by class
+
+
+def _charts(curves: Mapping[str, Curve]) -> dict[str, _Chart]:
     recalls = np.linspace(0, 1, 101)
     # Some detectors' scores are not probabilities.
-    confidences = recalls * max(float(curve.score.max(initial=1)) for curve in curves.values())
+    confidences = recalls * max((float(curve.score.max(initial=1)) for curve in curves.values()), default=1)
     precision = {name: curve.precision_at(recalls) for name, curve in curves.items()}
     f1 = {name: curve.at(confidences)[2] for name, curve in curves.items()}
-    charts = ("recall", recalls, "precision", precision), ("confidence", confidences, "F1", f1)
-    return "".join(svg.line_chart(*chart, with_mean=len(curves) > 1) for chart in charts)
+    return {
+        "pr": _Chart("Precision over all confidences", ("recall", "precision"), recalls, precision),
+        "f1": _Chart("F1 by confidence", ("confidence", "F1"), confidences, f1),
+    }
 
 
 def _robustness(table: Rows) -> str:
@@ -135,7 +172,7 @@ def _robustness(table: Rows) -> str:
         strengths = np.array([float(row["strength"]) for row in points])
         lines = {key: np.array([row[key] or 0 for row in points]) for key in list(points[0])[3:]}
         charts.append(svg.line_chart(sweep, strengths, "mAP", lines))
-    return f"<h2>Robustness</h2><div class=row>{''.join(charts)}</div>{svg.table(table)}"
+    return f"<h2>Robustness</h2><p>AP over all confidences.</p><div class=row>{''.join(charts)}</div>{svg.table(table)}"
 
 
 def _picture(split: Split, detections: Detections, index: int, mistakes: int) -> str:

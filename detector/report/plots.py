@@ -2,13 +2,17 @@
 
 import io
 import math
+import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from detector.files import PathLike, write_bytes
+from detector.report.drawing import font_for
 from detector.schema import STRIDES
+from detector.text import printable
 
 
 def new_figure(count: int, across: int, panel: tuple[float, float] = (4, 3)) -> tuple[Any, list[Any]]:
@@ -22,9 +26,28 @@ def new_figure(count: int, across: int, panel: tuple[float, float] = (4, 3)) -> 
     return figure, panels
 
 
-def save_figure(figure: Any, path: PathLike) -> None:
-    figure.savefig(buffer := io.BytesIO(), format="png", dpi=100)
-    write_bytes(path, buffer.getvalue())
+def save_figure(figure: Any, *paths: PathLike, dpi: int = 100) -> None:
+    """As PNG or PDF, by each path's suffix. Users' text stays text, and is never taken for a formula."""
+    import matplotlib
+
+    for text in figure.findobj(matplotlib.text.Text):
+        text.set(text=printable(text.get_text()), parse_math=False)
+        if font := font_for(text.get_text()):
+            text.get_fontproperties().set_file(font)
+    # Publishers refuse the Type 3 fonts that matplotlib would embed.
+    with matplotlib.rc_context({"pdf.fonttype": 42}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        for path in map(Path, paths):
+            figure.savefig(buffer := io.BytesIO(), format=path.suffix[1:], dpi=dpi)
+            write_bytes(path, buffer.getvalue())
+
+
+def for_print(out: Path, name: str) -> list[Path]:
+    return [out / f"{name}.png", out / f"{name}.pdf"]
+
+
+def save_for_print(figure: Any, out: Path, name: str) -> None:
+    save_figure(figure, *for_print(out, name), dpi=200)
 
 
 def plot_training(history: Sequence[Mapping[str, float]], path: PathLike) -> None:
@@ -68,8 +91,8 @@ def plot_differences(studies: Mapping[str, Mapping[str, tuple[float, float | Non
         means, widths = [mean for mean, _ in variants.values()], [width or 0 for _, width in variants.values()]
         axes.errorbar(means, range(len(means)), xerr=widths, fmt="o", capsize=4 if any(widths) else 0)
         axes.axvline(0, color="black", linewidth=1)
-        axes.set_yticks(range(len(means)), variants, parse_math=False)
-        axes.set_title(title, parse_math=False)
+        axes.set_yticks(range(len(means)), variants)
+        axes.set_title(title)
         interval = "with 95% interval" if any(width is not None for _, width in variants.values()) else "from one seed"
         axes.set(xlabel=f"points above the baseline, {interval}", ylim=(max(len(means), 1) - 0.5, -0.5))
     save_figure(figure, path)

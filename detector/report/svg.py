@@ -4,16 +4,30 @@ import base64
 from collections.abc import Sequence
 from contextlib import suppress
 from html import escape
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from detector.data.images import encode_image, fitted_size, read_image, resize
 from detector.errors import BadFile
+from detector.report.colours import PALETTE
 from detector.report.tables import Rows, grid
 
-_PALETTE = "#1f77b4 #ff7f0e #2ca02c #d62728 #9467bd #8c564b #e377c2 #7f7f7f #bcbd22 #17becf".split()  # noqa: SIM905
+StyledBox = tuple[str, np.ndarray, str]  # a class of the style sheet, xyxy, and a label
+
 _WIDTH, _HEIGHT, _PICTURE_SIDE = 400, 280, 640
+
+
+def page(title: str, body: str) -> str:
+    """A whole page that needs no other file."""
+    style = Path(__file__).with_name("style.css").read_text(encoding="utf-8")
+    head = (
+        '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n<meta name="viewport" content="width=device-width">'
+    )
+    return (
+        f"{head}\n<title>{escape(title)}</title>\n<style>\n{style}</style>\n<h1>{escape(title)}</h1>\n{body}</html>\n"
+    )
 
 
 def table(rows: Rows) -> str:
@@ -33,8 +47,8 @@ def line_chart(x_label: str, xs: np.ndarray, y_label: str, lines: dict[str, Any]
         parts.append(f'<text x="-20" y="{y + 4}">{share:g}</text>')
     parts.append(f'<text x="{_WIDTH / 2}" y="{_HEIGHT + 38}">{escape(x_label)}</text>')
     parts.append(f'<text transform="translate(-42 {_HEIGHT / 2}) rotate(-90)">{escape(y_label)}</text>')
-    few = len(lines) <= len(_PALETTE)
-    drawn = [(name, line, _PALETTE[index] if few else "#b5bcc6") for index, (name, line) in enumerate(lines.items())]
+    few = len(lines) <= len(PALETTE)
+    drawn = [(name, line, PALETTE[index] if few else "#b5bcc6") for index, (name, line) in enumerate(lines.items())]
     if with_mean:
         drawn.append(("mean of the classes", np.mean(list(lines.values()), 0), "#111"))
     for name, ys, colour in drawn:
@@ -62,12 +76,19 @@ def heat_map(names: Sequence[str], counts: np.ndarray) -> str:
     return f'<div class=scroll><table class="{style}">{"".join(lines)}</table></div>'
 
 
-def annotated(file: str, size: np.ndarray, boxes: Sequence[tuple[str, np.ndarray, str]], caption: str) -> str:
-    """A picture under boxes given as (style, xyxy, label). Without pixels, the boxes lie on grey."""
-    width, height = fitted = fitted_size(size, _PICTURE_SIDE)
-    parts = [f'<rect class="blank" width="{width}" height="{height}"/>']
+def annotated(file: str, size: np.ndarray, boxes: Sequence[StyledBox], caption: str) -> str:
+    image = None
     with suppress(BadFile):
-        data = base64.b64encode(encode_image(resize(read_image(file), fitted))).decode()
+        image = read_image(file)
+    return f"<figure>{boxes_over(image, size, boxes, _PICTURE_SIDE)}<figcaption>{escape(caption)}</figcaption></figure>"
+
+
+def boxes_over(image: np.ndarray | None, size: np.ndarray, boxes: Sequence[StyledBox], side: int) -> str:
+    """A picture of `size` under boxes, with its longer side scaled to `side`. Without pixels, the boxes lie on grey."""
+    width, height = fitted = fitted_size(size, side)
+    parts = [f'<rect class="blank" width="{width}" height="{height}"/>']
+    if image is not None:
+        data = base64.b64encode(encode_image(resize(image, fitted))).decode()
         parts.append(f'<image width="{width}" height="{height}" href="data:image/jpeg;base64,{data}"/>')
     for style, box, label in boxes:
         x1, y1, x2, y2 = (box * np.tile(fitted / size, 2)).round(1).tolist()
@@ -76,5 +97,4 @@ def annotated(file: str, size: np.ndarray, boxes: Sequence[tuple[str, np.ndarray
         parts.append(
             f'<g class="{style}">{outline}<text x="{max(x1, 0) + 3:.1f}" y="{y:.1f}">{escape(label)}</text></g>'
         )
-    drawing = f'<svg viewBox="0 0 {width} {height}">{"".join(parts)}</svg>'
-    return f"<figure>{drawing}<figcaption>{escape(caption)}</figcaption></figure>"
+    return f'<svg viewBox="0 0 {width} {height}">{"".join(parts)}</svg>'

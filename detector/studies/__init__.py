@@ -1,1 +1,1 @@
-"""Ablations: variants of a model, trained alike and compared."""
+"""Ablations, which train variants of a model alike, and comparisons of runs."""

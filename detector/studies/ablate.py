@@ -1,33 +1,31 @@
 """Running a study: each run in a process of its own, one at a time on each device."""
 
+import hashlib
 import json
 import os
 import shutil
 import sys
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from subprocess import Popen
-from typing import Any
 
 import torch
 
 from detector import log
 from detector.config import config_from_dict, config_to_yaml
 from detector.data.dataset import Dataset
-from detector.data.splits import scoring_split
 from detector.engine.checkpoint import load_checkpoint
 from detector.engine.checkpoint.migrations import migrate_config
-from detector.engine.predictor import load
 from detector.errors import BadFile, UserError, abridge
-from detector.evaluation.detect_split import latency_ms
-from detector.files import Paths, one_or_many, read_json, read_yaml, write_json, write_text
+from detector.files import Paths, one_or_many, read_bytes, read_yaml, write_json, write_text
 from detector.hardware import choose_device
 from detector.registry import LOADED_PLUGINS, PLUGIN_CODE
 from detector.report.study import write_study
 from detector.schema import Config
+from detector.studies.results import gather_results, outside_results
 from detector.studies.study import FORMAT_FILE, Run, Study, plan_runs, slug, study_format
 from detector.training.run_folder import claim
 
@@ -48,28 +46,33 @@ def ablate(
     overrides: Sequence[str],
     device: str | None,
     overwrite: bool = False,
+    weights: Path | None = None,
 ) -> None:
     """Train and score what `out` doesn't hold yet, then write the tables. `overwrite` trains outdated runs again."""
     name = Path(os.path.abspath(one_or_many(data)[0])).stem
     if name in study.datasets:
         raise UserError(f"The study has a further dataset called '{name}', as --data is. Rename it.")
-    if any(out.glob("results.*")) and not any((out / slug(name)).glob("*/seed*/plan.yaml")):
+    is_own = any((out / slug(name)).glob("*/seed*/plan.yaml")) or (
+        (out / FORMAT_FILE).exists() and not any(out.glob("*/*/seed*"))
+    )
+    if any(out.glob("results.*")) and not is_own:
         raise BadFile(out, f"holds results that are not of a study on '{name}'. Choose another --out.")
-    runs = []
-    for dataset, path in {name: data, **study.datasets}.items():
-        runs += plan_runs(study, dataset, Dataset(path), out, seeds, overrides)
-    devices = _devices(device or runs[0].config.train.device)
+    datasets = {title: Dataset(path) for title, path in {name: data, **study.datasets}.items()}
+    planned = {title: plan_runs(study, title, own, out, seeds, overrides, weights) for title, own in datasets.items()}
+    runs = [run for own in planned.values() for run in own]
+    devices = _devices(device or (runs[0].config.train.device if runs else "cpu"))
+    outside = outside_results(study, datasets[name], planned[name])  # first, so that a bad file shows before training
     with claim(out):
         format = study_format(out)
         write_json(out / FORMAT_FILE, {"format": format})
         for run in runs:
             _record_plan(run, format, overwrite)
         _complete(deque(run for run in runs if not run.scores.exists()), devices, study.protocol)
-        results = defaultdict[str, Any](dict)
-        for run in runs:
-            by_seed = results[run.dataset].setdefault(run.variant, {})
-            if run.scores.exists():
-                by_seed[run.config.train.seed] = read_json(run.scores) | {"latency_ms": _latency(run, devices[0])}
+        results = {
+            title: gather_results(study, own, outside if title == name else {}, devices[0])
+            for title, own in planned.items()
+            if own or title == name
+        }
         log.info("%s\nWrote the tables and the plot to %s", write_study(out, asdict(study), results), out)
     if logs := [str(run.folder / "log.txt") for run in runs if not run.scores.exists()]:
         raise UserError(f"{len(logs)} of {len(runs)} runs failed; the same command retries. See {abridge(logs, 3)}")
@@ -84,10 +87,14 @@ def _record_plan(run: Run, format: int, overwrite: bool) -> None:
     """Runs that were trained differently must never share a table."""
     plan, plugins = run.folder / "plan.yaml", run.folder / "plugins.txt"
     code = "".join(f"{digest}\n" for digest in sorted(PLUGIN_CODE))
+    start = run.folder / "weights.txt"
+    digest = f"{hashlib.sha256(read_bytes(run.weights)).hexdigest()}\n" if run.weights else ""
     if plan.exists():
         difference = _difference(run, config_from_dict(migrate_config(read_yaml(plan), format)))
         if plugins.exists() and plugins.read_text() != code:
             difference = "code in its plugins"
+        if (start.read_text() if start.exists() else "") != digest:
+            difference = "starting weights"
         # A run that never finished an epoch, as when a batch was too large, is worth nothing.
         has_results = any(run.folder.glob("*.json")) or (run.folder / "run/metrics.csv").exists()
         if difference and has_results and not overwrite:
@@ -95,6 +102,8 @@ def _record_plan(run: Run, format: int, overwrite: bool) -> None:
             raise BadFile(run.folder, f"was trained with other {difference}. {advice}")
         if difference:
             shutil.rmtree(run.folder)
+    if digest:
+        write_text(start, digest)
     write_text(plugins, code)
     write_text(plan, config_to_yaml(run.config))
 
@@ -131,25 +140,18 @@ def _complete(waiting: deque[Run], devices: list[str], protocol: str) -> None:
 def _start(run: Run, device: str, protocol: str) -> Popen[bytes]:
     log.info("%s, %s, seed %d: training on %s", run.dataset, run.variant, run.config.train.seed, device)
     last = run.folder / "run/last.pt"  # is scored, since best.pt was chosen on the very images that are scored
-    train = {"resume": last} if last.exists() else {"config": run.folder / "plan.yaml", "out": last.parent}
-    workers = {} if run.config.train.workers is None else {"workers": run.config.train.workers}
-    evaluate = {"weights": last, "protocol": protocol, "split": run.split, "json": run.scores}
+    if last.exists():
+        train = [f"--resume={last}"]
+    elif run.weights:  # The plan sets every key, and so would leave fine-tuning no defaults to choose.
+        train = [f"--out={last.parent}", f"--weights={run.weights}", *run.words]
+    else:
+        train = [f"--out={last.parent}", f"--config={run.folder / 'plan.yaml'}"]
+    if run.config.train.workers is not None:
+        train.append(f"--workers={run.config.train.workers}")
+    evaluate = [f"--weights={last}", f"--protocol={protocol}", f"--split={run.split}", f"--json={run.scores}"]
     common = [f"--device={device}", *(f"--data={path}" for path in run.data.paths)]
     common += [f"--plugin={file}" for file in LOADED_PLUGINS]
-    commands = [
-        [command, *(f"--{flag}={value}" for flag, value in flags.items()), *common]
-        for command, flags in (("train", train | workers), ("evaluate", evaluate))
-    ]
+    commands = [["train", *train, *common], ["evaluate", *evaluate, *common]]
     with open(run.folder / "log.txt", "ab") as file:
         package_home = Path(__file__).resolve().parents[2]
         return Popen([sys.executable, "-c", _CHILD, package_home, json.dumps(commands)], stdout=file, stderr=file)
-
-
-def _latency(run: Run, device: str) -> float | None:
-    """Measured once, after all training, when the device is idle."""
-    path, last = run.folder / "latency.json", run.folder / "run/last.pt"
-    if last.exists() and not path.exists():
-        predictor = load(last, device=device)
-        _, split = scoring_split(run.data, run.split, predictor.info.val_split, predictor.info.held_out)
-        write_json(path, latency_ms(predictor, split))
-    return read_json(path) if path.exists() else None

@@ -5,16 +5,17 @@ import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import dropwhile, product
+from itertools import product, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
 from detector import log
-from detector.config import BASE_MODEL, BASE_RECIPE, find_config, load_config, to_dataclass
+from detector.config import BASE_MODEL, BASE_RECIPE, find_config, load_config, merge, to_dataclass
 from detector.data.clean import refuse_errors
 from detector.data.dataset import Dataset, refuse_writing_into
 from detector.data.identity import image_keys
-from detector.data.splits import digest, training_data
+from detector.data.splits import NO_PAST, Past, digest, training_data
+from detector.engine.checkpoint import load_checkpoint
 from detector.engine.checkpoint.migrations import FORMAT, recipe_of
 from detector.errors import BadFile, UserError, abridge, blaming, check_name
 from detector.files import PathLike, read_json, read_yaml
@@ -23,6 +24,7 @@ from detector.metrics.caps import OFFICIAL_MAX_DET, USUAL_KEPT, kept_per_image, 
 from detector.records import Detections
 from detector.report.study import study_columns
 from detector.schema import Config
+from detector.training.finetune.start import inherited
 
 FORMAT_FILE = "study-format.json"
 
@@ -32,6 +34,7 @@ class Variant:
     config: list[str] = field(default_factory=list)
     overrides: list[str] = field(default_factory=list)
     published: dict[str, float] = field(default_factory=dict)  # by column, in points
+    detections: list[str] = field(default_factory=list)  # another program's results on --data, one file for each seed
 
 
 @dataclass
@@ -52,8 +55,18 @@ class Run(NamedTuple):
     config: Config
     fingerprint: str  # of the data that it trains and validates on
     split: str  # to score
+    scored_files: list[str]  # its images
+    weights: Path | None  # to start from
+    words: list[str]  # the configs and overrides that give `config`, as arguments of `train`
     folder: Path  # holds plan.yaml, log.txt, the scores, latency.json and the run itself
     scores: Path  # named after all that the scores depend on besides the plan, so that stale ones are never read
+
+
+class _Checked(NamedTuple):
+    fingerprint: str
+    split: str  # the one that is scored
+    digest: str  # of that split
+    files: list[str]
 
 
 def load_study(name: PathLike, recipe: Sequence[str] = ()) -> Study:
@@ -61,15 +74,16 @@ def load_study(name: PathLike, recipe: Sequence[str] = ()) -> Study:
     path = find_config(name, folders=["studies"])
     content = read_yaml(path)
     variants = content["variants"].values() if isinstance(content.get("variants"), dict) else ()
-    for holder, key in [(content, "recipe"), *((variant, "config") for variant in variants)]:
+    for holder, key in [(content, "recipe"), *product(variants, ("config", "detections"))]:
         if isinstance(holder, dict) and isinstance(holder.get(key), str):  # one name stands for a list of one
             holder[key] = [holder[key]]
     with blaming(path):
         study: Study = to_dataclass(Study, content)
         for variant in study.variants.values():
-            # Every config starts from the base files. Naming one must not undo the recipe for this variant alone.
-            files = (find_config(config, path.parent) for config in variant.config)
-            variant.config = [str(file) for file in dropwhile(lambda file: file in (BASE_MODEL, BASE_RECIPE), files)]
+            variant.config = [str(find_config(config, path.parent)) for config in variant.config]
+            variant.detections = [str(path.parent / Path(file).expanduser()) for file in variant.detections]
+            if variant.detections and (variant.config or variant.overrides):
+                raise UserError("A variant with `detections` is not trained, so it takes no config or overrides.")
             for key in variant.published:
                 check_name("published figure", key, study_columns(study.protocol, study.classes))
     if not study.variants or study.protocol not in PROTOCOLS:
@@ -87,31 +101,43 @@ def study_format(out: Path) -> int:
     return 1 if any(out.glob("*/*/seed*/plan.yaml")) else FORMAT
 
 
-def plan_runs(study: Study, name: str, dataset: Dataset, out: Path, seeds: int, overrides: Sequence[str]) -> list[Run]:
+def configs_of(study: Study, variant: Variant) -> list[str]:
+    """Every config starts from the base files. Naming one must not undo the recipe for this variant alone."""
+    leading = list(takewhile(lambda file: Path(file) in (BASE_MODEL, BASE_RECIPE), variant.config))
+    return [*leading, *study.recipe, *variant.config[len(leading) :]]
+
+
+def plan_runs(
+    study: Study, name: str, dataset: Dataset, out: Path, seeds: int, overrides: Sequence[str], weights: Path | None
+) -> list[Run]:
     """Seed by seed, so that a study that is stopped early has whole pairs."""
-    runs, checked, first_scored = [], dict[str, tuple[str, str, str]](), dict[int, str]()
-    defaults = recipe_of(study_format(out))  # a study keeps the recipe that it began with, so that its runs compare
-    for seed, (title, variant) in product(range(seeds), study.variants.items()):
+    runs, checked, first_scored = [], dict[str, _Checked](), dict[int, str]()
+    start = load_checkpoint(weights) if weights else None
+    past = Past(start.trained_on, start.held_out) if start else NO_PAST
+    # A study keeps the recipe that it began with, so that its runs compare.
+    defaults = merge(recipe_of(study_format(out)), inherited(start))
+    trained = {title: variant for title, variant in study.variants.items() if not variant.detections}
+    for seed, (title, variant) in product(range(seeds), trained.items()):
+        files, changes = configs_of(study, variant), [*overrides, *variant.overrides, f"train.seed={seed}"]
         with blaming(f"the variant '{title}'"):
-            config = load_config(
-                study.recipe + variant.config, [*overrides, *variant.overrides, f"train.seed={seed}"], defaults
-            )
+            config = load_config(files, changes, defaults)
         if (key := f"{config.data} {seed}") not in checked:
-            checked[key] = _check_data(study, dataset, config, out)
-        fingerprint, split, scored = checked[key]
+            checked[key] = _check_data(study, dataset, config, past, out)
+        fingerprint, split, scored, images = checked[key]
         if first_scored.setdefault(seed, scored) != scored:
             raise UserError(f"'{title}' would be scored on other images than the first variant. Give a `split`.")
         folder = out / slug(name) / slug(title) / f"seed{seed}"
         scores = folder / f"scores-{digest((fingerprint, scored, study.protocol))[:12]}.json"
-        runs.append(Run(name, title, dataset, config, fingerprint, split, folder, scores))
+        words = [*(f"--config={file}" for file in files), *changes]
+        runs.append(Run(name, title, dataset, config, fingerprint, split, images, weights, words, folder, scores))
     if absent := [name for name in study.classes if name not in dataset.classes()]:
         log.warning("%s has no class called %s, so those columns stay empty.", dataset.path, abridge(absent))
     return runs
 
 
-def _check_data(study: Study, dataset: Dataset, config: Config, out: Path) -> tuple[str, str, str]:
-    """Refuse now what would fail after training. Returns the fingerprint, and the scored split's name and digest."""
-    data = training_data(dataset, config.data, config.train.seed)
+def _check_data(study: Study, dataset: Dataset, config: Config, past: Past, out: Path) -> _Checked:
+    """Refuse now what would fail after training."""
+    data = training_data(dataset, config.data, config.train.seed, past)
     refuse_writing_into(out, [data.train, data.val])
     name = study.split or data.val_name
     scored = data.val if name == data.val_name and data.held_out.any() else dataset.split(name)
@@ -122,7 +148,7 @@ def _check_data(study: Study, dataset: Dataset, config: Config, out: Path) -> tu
     keys: tuple[object, ...] = (name, scored.names, image_keys(scored.images.file).stamps.tolist())
     if (caps := (kept_per_image(scored), scored_per_class(scored))) != (USUAL_KEPT, OFFICIAL_MAX_DET):
         keys += caps
-    return data.fingerprint(), name, digest(keys, scored)
+    return _Checked(data.fingerprint(), name, digest(keys, scored), scored.images.file.tolist())
 
 
 def slug(name: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,17 +17,27 @@ from detector.errors import UserError
 from detector.files import Paths, write_bytes, write_json, write_text
 from detector.outputs import check_outputs
 from detector.records import Kind, Problem, Split
-from detector.report.drawing import contact_sheet, draw_boxes
+from detector.report.drawing import sample_sheet
 from detector.report.plots import plot_box_sizes
 from detector.report.tables import to_csv, to_text
 from detector.schema import STRIDES, Config
 
+if TYPE_CHECKING:
+    from detector.engine.predictor import Predictor
+
 _SHOWN_PER_KIND, _SHEET_SAMPLES = 5, 16
 _FILES = ("problems.csv", "box_sizes.png", "augmented.jpg")
+_SUSPECT_FILES = ("suspects.html", "suspects.csv")
+_SHOWN_SUSPECTS = 10
 
 
 def check_data(
-    paths: Paths, config: Config, out: Path | None = None, json: Path | None = None, overwrite: bool = False
+    paths: Paths,
+    config: Config,
+    out: Path | None = None,
+    json: Path | None = None,
+    overwrite: bool = False,
+    model: "Predictor | None" = None,
 ) -> dict[str, Any]:
     dataset, splits, problems = Dataset(paths), {}, []
     for name in dataset.names:
@@ -40,7 +50,8 @@ def check_data(
     splits = {name: split.with_classes(classes) for name, split in splits.items()}
     if out:
         refuse_writing_into(out, list(splits.values()))
-    check_outputs([json, *(out / name for name in _FILES)] if out else [json], dataset.files(), overwrite)
+    names = [*_FILES, *_SUSPECT_FILES] if model else _FILES
+    check_outputs([json, *(out / name for name in names)] if out else [json], dataset.files(), overwrite)
     problems += [problem for split in splits.values() for problem in clean(split).problems]
     problems += [problem for split in splits.values() for problem in missed_labels(dataset, split)]
     problems += unread_files(dataset)
@@ -70,9 +81,24 @@ def check_data(
         "problems": [problem._asdict() for problem in problems],
         "refusal": refusal,
     }
+    if model:
+        report["suspects"] = _suspects(model, dataset, problems, out)
     if json:
         write_json(json, report)
     return report
+
+
+def _suspects(model: "Predictor", dataset: Dataset, problems: list[Problem], out: Path | None) -> list[dict[str, Any]]:
+    from detector.tools.suspects import find_suspects, write_suspects  # This needs torch.
+
+    split = dataset.everything()
+    broken = [problem.image for problem in problems if problem.severity == "error"]
+    split = split.take(~np.isin(split.images.file, broken))
+    suspects = find_suspects(model, split) if len(split) else []
+    if out:
+        page, table = (out / name for name in _SUSPECT_FILES)
+        write_suspects(page, table, split, suspects, model)
+    return suspects
 
 
 def describe(report: dict[str, Any]) -> str:
@@ -90,6 +116,11 @@ def describe(report: dict[str, Any]) -> str:
         more = " (--json or --out lists them all)" if len(alike) > _SHOWN_PER_KIND else ""
         heading = f"{alike[0].severity}: {len(alike):,} × {kind}{more}"
         paragraphs.append("\n  ".join([heading, *map(str, alike[:_SHOWN_PER_KIND])]))
+    if "suspects" in report:
+        shown = ("kind", "image", "line", "class", "doubt")
+        first = [{key: suspect[key] for key in shown} for suspect in report["suspects"][:_SHOWN_SUSPECTS]]
+        heading = f"{len(report['suspects']):,} suspect labels. With --out, suspects.html shows them."
+        paragraphs.append(f"{heading}\n{to_text(first)}" if first else "The model suspects no label.")
     if not report["refusal"]:
         paragraphs.append("Training can go ahead.")
     return "\n\n".join(paragraphs)
@@ -145,9 +176,6 @@ def _write_pictures(out: Path, sides: np.ndarray, data: TrainingData | None, con
         from detector.loader.store import ImageStore
 
         store = ImageStore(data.train.images, config.train.imgsz, pixel_range=config.data.pixel_range)
-        names = [*data.train.classes, "ignored"]
-        batches, drawn = Batches(data.train, store, config, None, range(_SHEET_SAMPLES)), []  # type: ignore[arg-type]
-        for image, labels in zip(*batches.samples(Request(0, 0, config.train.imgsz, True)), strict=True):
-            classes = np.where(labels.ignore, -1, labels.classes)
-            drawn.append(draw_boxes(image.numpy(), labels.boxes, classes, [names[index] for index in classes]))
-        write_bytes(out / "augmented.jpg", encode_image(contact_sheet(drawn)))
+        batches = Batches(data.train, store, config, None, range(_SHEET_SAMPLES))  # type: ignore[arg-type]
+        images, labels = batches.samples(Request(0, 0, config.train.imgsz, True))
+        write_bytes(out / "augmented.jpg", encode_image(sample_sheet(list(images.numpy()), labels, data.train.names)))

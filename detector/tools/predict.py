@@ -1,138 +1,200 @@
-"""Streaming sources through a predictor, into JSON and annotated pictures, in constant memory."""
+"""`predict`: streaming sources through a predictor, into all that the user has asked to save."""
 
-import json
-import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
+from itertools import groupby
 from pathlib import Path
-from typing import Any, TextIO
 
 import numpy as np
 from tqdm import tqdm
 
 from detector import log
-from detector.data.images import SUFFIXES, encode_image
-from detector.engine.predictor import NamedDetections, Predictor
-from detector.engine.sources import Source, ahead
-from detector.errors import BadFile, UserError
-from detector.files import replacing, write_bytes
+from detector.data.images import encode_image
+from detector.engine.confidence import NEVER
+from detector.engine.predictor import Predictor
+from detector.engine.result import NamedDetections
+from detector.engine.sources import Source
+from detector.errors import BadFile, UserError, abridge
+from detector.files import numbered_folder, write_bytes, write_text
 from detector.outputs import check_outputs
+from detector.report.tables import to_csv, to_text
 from detector.text import one_line
+from detector.tools.crops import Cropper
+from detector.tools.labelling import DOUBTS, FORMATS, LOWEST_DOUBTFUL, Labeller, refuse_existing_labels
+from detector.tools.predict_outputs import drawing_paths, writing_json
+from detector.tools.tracking import LOWEST_TRACKED, Tracking, Zones
 
-_PICTURE_SUFFIXES = SUFFIXES - {".jfif", ".pgm", ".avif"}  # that OpenCV can write
-_VIDEO_SUFFIXES = frozenset({".mp4", ".mov"})  # that browsers play
-
-
-class _Results:
-    """Counts detections, and writes them to a JSON list as they come."""
-
-    def __init__(self, file: TextIO | None) -> None:
-        self.file, self.counts, self.frames = file, Counter[str](), 0
-
-    def add(self, result: NamedDetections, **where: Any) -> None:
-        if self.file and len(result):
-            entries = ",\n".join(json.dumps(where | entry) for entry in result)
-            self.file.write(f"{',' if self.counts else ''}\n{entries}")
-        self.counts.update(result.names)
-        self.frames += 1
-
-
-@contextmanager
-def _results(path: Path | None) -> Iterator[_Results]:
-    """After Ctrl-C too, the file is a whole list of what was found so far."""
-    if path is None:
-        yield _Results(None)
-        return
-    interrupt = None
-    with replacing(path) as scratch, open(scratch, "w", encoding="utf-8", newline="\n") as file:
-        file.write("[")
-        try:
-            yield _Results(file)
-        except KeyboardInterrupt as error:
-            interrupt = error
-        file.write("\n]\n")
-    if interrupt:
-        raise interrupt
+_COUNTS = "counts.csv"
 
 
 def predict(
-    predictor: Predictor, sources: Sequence[Source], json_file: Path | None, out: Path | None, overwrite: bool = False
+    predictor: Predictor,
+    sources: Sequence[Source],
+    json_file: Path | None = None,
+    out: Path | None = None,
+    save: Sequence[str] = (),
+    zones: Zones | None = None,
+    overwrite: bool = False,
 ) -> None:
-    """A broken source is reported and the rest go on; a UserError follows at the end."""
+    """With `zones`, even empty ones, objects are tracked. A broken source is reported, and the rest go on."""
     files = [str(source.place) for source in sources if source.is_file]
+    formats = [format for format in FORMATS if format in save]
+    if zones is not None:
+        zones.check()
     if out and out.resolve() in {Path(file).parent.resolve() for file in files}:
         raise BadFile(out, "holds the pictures being read; choose another --out")
-    drawn = _drawing_paths(out, sources, overwrite) if out else {}
-    check_outputs([json_file, *drawn.values()], files, overwrite)
-    failures, images = 0, [source for source in sources if not source.is_video]
-    with _results(json_file) as results:
-        for source, image in tqdm(
-            ahead(map(partial(_read, predictor), images)), "images", len(images), leave=False, disable=None
-        ):
-            if isinstance(image, BadFile):
-                log.error("%s", image)
-                failures += 1
-                continue
-            results.add(result := predictor(image), image=source.name)
-            if not (json_file or out):
-                tqdm.write(one_line(f"{source.name}: {_tally(Counter(result.names))}"))
-            if path := drawn.get(source):
-                write_bytes(path, encode_image(result.draw(image), path.suffix))
-        for source in (source for source in sources if source.is_video):
+    if out and formats:
+        refuse_existing_labels(out)
+    check_outputs([json_file], files, overwrite)
+    lists_each = not (out or json_file)
+    if not out and (save or zones is not None or not json_file):
+        out = numbered_folder("predict")
+
+    job = _Job(predictor, zones, lists_each)
+    outputs = [json_file]
+    if out and ("pictures" in save or not save):
+        job.drawn = drawing_paths(out / "pictures" if formats else out, sources, overwrite)
+    if out and zones is not None:
+        job.mot_files = _mot_files(out / "tracks" if formats else out, sources)
+        outputs += [*dict.fromkeys(job.mot_files.values()), out / _COUNTS]
+    if out and "crops" in save:
+        job.cropper = Cropper(out / "crops")
+        outputs.append(out / "crops")
+    check_outputs([*outputs, *job.drawn.values()], files, overwrite)
+
+    with ExitStack() as stack:
+        if json_file:
+            job.add_to_json = stack.enter_context(writing_json(json_file))
+        if out and formats:
+            job.labeller = stack.enter_context(closing(Labeller(out, formats, predictor.classes)))
+        if out and zones is not None:
+            stack.callback(job.write_counts, out / _COUNTS)
+        job.run(sources)
+    log.info("Found %s in %s pictures.", one_line(_tally(job.found)), f"{job.pictures:,}")
+    if job.labeller and job.labeller.pictures:
+        least_sure = sorted(job.labeller.pictures, key=lambda own: -own.doubt)
+        log.info("Check these first: %s. %s ranks all.", abridge([own.file.name for own in least_sure[:5]]), DOUBTS)
+    if out:
+        log.info("Wrote to %s", out)
+    if job.failures:
+        raise UserError(f"{job.failures} of {len(sources)} sources failed; the others were processed.")
+
+
+class _Job:
+    """Hands each result to whichever outputs it has been given."""
+
+    def __init__(self, predictor: Predictor, zones: Zones | None, lists_each: bool) -> None:
+        self.predictor, self.zones, self.lists_each = predictor, zones, lists_each
+        self.drawn: dict[Source, Path] = {}
+        self.mot_files: dict[Source, Path] = {}
+        self.add_to_json: Callable[[NamedDetections], None] | None = None
+        self.labeller: Labeller | None = None
+        self.cropper: Cropper | None = None
+        self.found, self.pictures, self.failures = Counter[str](), 0, 0
+        self.counted: list[dict[str, object]] = []
+        self.limits = np.broadcast_to(predictor.selecting().confidence, len(predictor.classes)).astype(np.float32)
+
+    def run(self, sources: Sequence[Source]) -> None:
+        # Tracking, and the list of doubts, also have a use for detections that are too unsure to report.
+        lowest = min(LOWEST_DOUBTFUL if self.labeller else NEVER, NEVER if self.zones is None else LOWEST_TRACKED)
+        lowered = np.where(self.limits < NEVER, self.limits.clip(max=lowest), NEVER)
+        self.selection = replace(self.predictor.selection, confidence=tuple(lowered.tolist()))
+
+        images = [source for source in sources if not source.is_video]
+        for _, group in groupby(images, self.mot_files.get):
+            self._run_images(list(group))
+        for video in (source for source in sources if source.is_video):
             try:
-                _predict_video(predictor, source, results, drawn.get(source))
+                self._run_video(video)
             except BadFile as error:
-                log.error("%s", error)
-                failures += 1
-    log.info("Found %s in %s pictures.", one_line(_tally(results.counts)), f"{results.frames:,}")
-    if failures:
-        raise UserError(f"{failures} of {len(sources)} sources failed; the others were processed.")
+                self._fail(error)
+
+    def _run_images(self, sources: list[Source]) -> None:
+        """When objects are tracked, a folder's pictures are the frames of one video."""
+        results = self.predictor.of_images(sources, self.selection)
+        with self._tracking(sources[0]) as tracking:
+            for source, found in tqdm(results, "images", len(sources), leave=False, disable=None):
+                if isinstance(found, BadFile):
+                    self._fail(found)
+                    continue
+                result = self._take(source, found, tracking)
+                if self.lists_each:
+                    tqdm.write(one_line(f"{source.name}: {_tally(Counter(result.names))}"))
+                if path := self.drawn.get(source):
+                    write_bytes(path, encode_image(_draw(result, tracking, result.image), path.suffix))
+
+    def _run_video(self, source: Source) -> None:
+        from detector.report.video import writing_video  # This loads FFmpeg, which still images have no need of.
+
+        path, tracking = self.drawn.get(source), None
+        with writing_video(path) if path else nullcontext() as write, ExitStack() as stack:
+            for frame, found in self.predictor.of_video(source, self.selection):
+                if found.frame == 0:
+                    tracking = stack.enter_context(self._tracking(source, fps=1 / frame.duration))
+                result = self._take(source, found, tracking)
+                if write:
+                    write(frame, partial(_draw, result, tracking))
+
+    def _take(self, source: Source, found: NamedDetections, tracking: Tracking | None) -> NamedDetections:
+        """Save what there is to save of a picture, other than its drawing. Returns the detections to report."""
+        is_sure = found.scores > self.limits[found.classes]
+        result = tracking.update(found, is_sure) if tracking else found[is_sure]
+        if self.add_to_json:
+            self.add_to_json(result)
+        if self.labeller:
+            self.labeller.add(source, found[is_sure], found.scores)
+        if self.cropper:
+            self.cropper.add(result)
+        self.found.update(result.names)
+        self.pictures += 1
+        return result
+
+    @contextmanager
+    def _tracking(self, source: Source, **settings: float) -> Iterator[Tracking | None]:
+        """The tracks so far are kept if the video breaks off, or the user does."""
+        if self.zones is None:
+            yield None
+            return
+        tracking, path = Tracking(self.zones, **settings), self.mot_files[source]
+        try:
+            yield tracking
+        finally:
+            write_text(path, "".join(tracking.mot_lines))
+            for what, by_class in tracking.counts().items():
+                numbers = by_class.most_common() or [("", 0)]
+                self.counted += [
+                    {"video": path.stem, "counted": what, "class": name, "objects": n} for name, n in numbers
+                ]
+
+    def write_counts(self, path: Path) -> None:
+        if self.counted:
+            write_text(path, "\ufeff" + to_csv(self.counted))
+            log.info("%s", to_text(self.counted))
+
+    def _fail(self, error: BadFile) -> None:
+        log.error("%s", error)
+        self.failures += 1
+
+
+def _draw(result: NamedDetections, tracking: Tracking | None, image: np.ndarray | None) -> np.ndarray:
+    drawn = result.draw(image)
+    return tracking.draw_zones(drawn) if tracking else drawn
+
+
+def _mot_files(out: Path, sources: Sequence[Source]) -> dict[Source, Path]:
+    """One for each video, and one for each run of pictures from the same folder. A name that is taken gets a number."""
+    paths, uses = dict[Source, Path](), Counter[str]()
+    ordered = sorted(sources, key=lambda source: source.is_video)
+    for place, group in groupby(ordered, lambda own: own if own.is_video else Path(str(own.place)).parent):
+        name = Path(place.name).stem if isinstance(place, Source) else place.name
+        uses[name.casefold()] += 1
+        number = uses[name.casefold()]
+        paths |= dict.fromkeys(group, out / (f"{name}.txt" if number == 1 else f"{name} ({number}).txt"))
+    return paths
 
 
 def _tally(counts: Counter[str]) -> str:
     return ", ".join(f"{number:,} {name}" for name, number in counts.most_common()) or "nothing"
-
-
-def _read(predictor: Predictor, source: Source) -> tuple[Source, np.ndarray | BadFile]:
-    try:
-        return source, predictor.read(str(source.place))
-    except BadFile as error:
-        return source, error
-
-
-def _predict_video(predictor: Predictor, source: Source, results: _Results, path: Path | None) -> None:
-    # These load FFmpeg, which still images have no need of.
-    from detector.engine.video import open_video
-    from detector.report.video import writing_video
-
-    video = open_video(source)
-    with writing_video(path) if path else nullcontext() as write:
-        frames = tqdm(ahead(video), one_line(source.name), video.length, leave=False, disable=None)
-        for index, frame in enumerate(frames):
-            results.add(result := predictor(frame.image), image=source.name, frame=index)
-            if write:
-                write(frame, result.draw)
-
-
-def _drawing_paths(out: Path, sources: Sequence[Source], overwrite: bool) -> dict[Source, Path]:
-    """Each source's name under `out`. A name that is taken gets a number."""
-    paths, taken = {}, set()
-    # Videos that change their extension come last, so that clip.avi doesn't take the name of clip.mp4.
-    for source in sorted(sources, key=lambda each: each.is_video and not _keeps_extension(each)):
-        writable, otherwise = (_VIDEO_SUFFIXES, ".mp4") if source.is_video else (_PICTURE_SUFFIXES, ".jpg")
-        path = first = out / source.name
-        if path.suffix.lower() not in writable:
-            path = first = path.with_suffix(otherwise)
-        number = 1
-        while str(path).casefold() in taken or (os.path.lexists(path) and not overwrite):
-            number += 1
-            path = first.with_stem(f"{first.stem}-{number}")
-        paths[source] = path
-        taken.add(str(path).casefold())
-    return paths
-
-
-def _keeps_extension(video: Source) -> bool:
-    return Path(video.name).suffix.lower() in _VIDEO_SUFFIXES

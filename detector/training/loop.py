@@ -62,6 +62,7 @@ class Trainer:
             deadline = started + 60 * config.train.minutes
             self.schedule = TimedSchedule(config, self.steps_per_epoch, deadline, len(progress.history), progress.done)
         self._validation_seconds = 0.0
+        self._epoch_began = progress.done, started  # the share of the run, and the time
         self._reserves = deque([_CLOSING_SECONDS], maxlen=8)
 
     def epochs(self) -> Generator[Epoch, None, None]:
@@ -72,6 +73,7 @@ class Trainer:
         requests = self.schedule.requests(first_epoch=len(progress.history))
         with closing(self.feed.stream(requests, self._should_compile())) as batches:
             while not progress.finished:
+                self._epoch_began = progress.done, time.monotonic()
                 epoch = self._train_one_epoch(len(progress.history), batches)
                 self._refuse_divergence(epoch)
                 if progress.done >= 1 or self._validation_due(epoch):
@@ -102,6 +104,7 @@ class Trainer:
                     sums[name] = sums.get(name, 0) + value
                 self._follow_clock(index + count / self.steps_per_epoch, time.monotonic() - began, request.size)
                 self.progress.done = self.schedule.progress(index, count)
+                bar.set_postfix_str(self._time_left(), refresh=False)
                 if self.progress.done >= 1:
                     break
 
@@ -189,4 +192,11 @@ class Trainer:
         parts.append(f"{epoch.seconds:.0f} s")
         if epoch.validation:
             parts += [f"mAP50 {epoch.validation.map50:.3f}", f"mAP {epoch.validation.map:.3f}"]
+        if self.progress.done < 1:
+            parts.append(self._time_left())
         return "  ".join(parts)
+
+    def _time_left(self) -> str:
+        since, began = self._epoch_began
+        seconds = self.schedule.seconds_left(since, self.progress.done, time.monotonic() - began)
+        return f"{tqdm.format_interval(seconds)} left"

@@ -1,7 +1,5 @@
 """Starting and resuming a run: all is read and checked before the run's folder is touched."""
 
-import os
-import shlex
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -21,19 +19,22 @@ from detector.data.splits import HOLDOUT, NO_PAST, Past, TrainingData, training_
 from detector.engine.checkpoint import Checkpoint, load_checkpoint
 from detector.engine.checkpoint.download import local_file
 from detector.errors import BadFile, UserError, abridge
-from detector.files import PathLike, Paths, one_or_many
+from detector.files import PathLike, Paths, numbered_folder, one_or_many
 from detector.hardware import choose_device, is_out_of_memory, using
 from detector.model import build_model
 from detector.records import Kind
 from detector.report.plots import plot_training
 from detector.schema import Config
+from detector.training import advice
 from detector.training.finetune.keeping import for_added_classes
 from detector.training.finetune.restraint import Carried, restrain
 from detector.training.finetune.start import Beginning, Resolve, begin, begin_keeping, inherited
 from detector.training.history import CsvRow, Epoch, Progress
 from detector.training.loop import Diverged, Trainer
+from detector.training.pictures import draw_first_batch, draw_validation
 from detector.training.processes import World, join_world
-from detector.training.run_folder import RunFolder, claim, new_folder, recorded_data, refuse_used
+from detector.training.run_folder import RunFolder, claim, recorded_data, refuse_used
+from detector.traps import naming_view_errors
 
 OnEpoch = Callable[[CsvRow], Any] | None
 
@@ -106,7 +107,10 @@ def resume(
     progress = Progress.from_state_dict(last.training["progress"])
     data = data or recorded_data(out)
     if progress.finished:
-        log.info("This run has finished. To train further, in a new folder: %s", _going_on(out, last.config, data))
+        log.info(
+            "This run has finished. To train further, in a new folder: %s",
+            advice.to_train_further(out, last.config, data),
+        )
         if (out / "curves.png").exists() and progress.best:
             return progress.best.to_row()
     if device:
@@ -117,6 +121,7 @@ def resume(
     return _run(_Job(last.config, data, out, on_epoch, started - spent, last))
 
 
+@naming_view_errors()
 def _run(job: _Job) -> CsvRow:
     device = choose_device(job.config.train.device)
     # The run seeds PyTorch, and the caller gets its own random numbers back afterwards.
@@ -134,14 +139,18 @@ def _run(job: _Job) -> CsvRow:
             # Only the leading process writes.
             folder = stack.enter_context(_open_folder(job, trainer, dataset, data)) if world.leads else None
         with _explaining_memory(), _offering_resume(folder):
+            if folder and not trainer.progress.history:
+                draw_first_batch(trainer, folder.path / "batch.jpg")
             for epoch in stack.enter_context(closing(trainer.epochs())):
                 if folder:
                     _save_epoch(epoch, trainer, folder, job.on_epoch)
         best = trainer.progress.best
         assert best is not None
         if folder:
+            draw_validation(trainer, folder.path / "validation.jpg")
             plot_training(trainer.progress.rows, folder.path / "curves.png")
             _log_best(best, folder)
+            log.info("%s", "\n  ".join(["Next:", *advice.to_use(folder.path, job.data, str(data.val.images.file[0]))]))
     return best.to_row()
 
 
@@ -170,8 +179,8 @@ def _open_data(job: _Job, dataset: Dataset) -> TrainingData:
     refuse_writing_into(job.out or Path("runs"), [data.train, data.val])
     resumed = job.origin.training if isinstance(job.origin, Checkpoint) else None
     if resumed and resumed["progress"]["fingerprint"] != data.fingerprint():
-        advice = f"Put them back, or start a new run with --weights {Path(job.out or '', 'last.pt')}."
-        raise BadFile(dataset.path, f"its images or labels have changed since the run began. {advice}")
+        cure = f"Put them back, or start a new run with --weights {Path(job.out or '', 'last.pt')}."
+        raise BadFile(dataset.path, f"its images or labels have changed since the run began. {cure}")
     for verb, name, split in (("Training", data.train_name, data.train), ("Validating", data.val_name, data.val)):
         log.info("%s", f"{verb} on '{name}': {len(split):,} images, {len(split.boxes.image):,} boxes.")
     if data.val_name == HOLDOUT and (others := [name for name in dataset.names if name != data.train_name]):
@@ -241,7 +250,7 @@ def _trainer(
 
 @contextmanager
 def _open_folder(job: _Job, trainer: Trainer, dataset: Dataset, data: TrainingData) -> Iterator[RunFolder]:
-    world, progress, out = trainer.world, trainer.progress, job.out or new_folder()
+    world, progress, out = trainer.world, trainer.progress, job.out or numbered_folder("train")
     paths = list(map(str, dataset.paths))
     facts: dict[str, Any] = {"data": paths if len(paths) > 1 else paths[0]}
     facts |= {"train": data.train_name, "val": data.val_name}
@@ -276,22 +285,5 @@ def _offering_resume(folder: RunFolder | None) -> Iterator[None]:
         yield
     except (KeyboardInterrupt, UserError, OSError) as error:
         if folder and not isinstance(error, Diverged):
-            error.add_note(f"last.pt is whole. To go on from it: {_command('--resume', folder.path)}")
+            error.add_note(f"last.pt is whole. To go on from it: {advice.to_resume(folder.path)}")
         raise
-
-
-def _going_on(run: Path, config: Config, data: Paths) -> str:
-    words: list[object] = ["--weights", run / "last.pt", "--epochs", "N"]
-    for flag, paths in (("--data", one_or_many(data)), ("--plugin", registry.LOADED_PLUGINS)):
-        words += [word for path in paths for word in (flag, path)]
-    if config.model.added_classes:
-        words.append("--keep-classes")
-    words += [f"data.{key}={name}" for key, name in (("train", config.data.train), ("val", config.data.val)) if name]
-    if config.data.skip_broken:
-        words.append("data.skip_broken=true")
-    return _command(*words)
-
-
-def _command(*words: object) -> str:
-    quote = shlex.quote if os.name == "posix" else '"{}"'.format
-    return " ".join(["detector train", *(quote(str(word)) for word in words)])

@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -26,16 +25,6 @@ from detector.text import one_line
 from detector.training.history import CsvRow
 
 _WAITS = (0.1, 0.4, 1.5, 8)  # seconds
-
-
-def new_folder(parent: Path = Path("runs")) -> Path:
-    """Make the next of runs/train1, runs/train2 and so on. Making it keeps two commands from choosing the same."""
-    numbers = [int(path.name[5:]) for path in parent.glob("train*") if path.name[5:].isdecimal()]
-    for number in count(max(numbers, default=0) + 1):
-        with suppress(FileExistsError):
-            (path := parent / f"train{number}").mkdir(parents=True)
-            break
-    return path
 
 
 def recorded_data(path: Path) -> PathLike | list[PathLike]:

@@ -50,6 +50,16 @@ class Schedule:
         # A 32 px image is one cell at P5, and batch norm needs more than that from a batch of one.
         return max(size, min(2 * SIZE_STEP, imgsz))
 
+    def seconds_left(self, since: float, now: float, seconds: float) -> float:
+        """Given the `seconds` that it took from one progress to another. A step's time goes by its pixels."""
+        parts = len(self.config.schedule.sizes)
+
+        def pixels(start: float, stop: float) -> float:
+            shares = (min(stop, (part + 1) / parts) - max(start, part / parts) for part in range(parts))
+            return sum(max(share, 0) * self.image_size(part / parts) ** 2 for part, share in enumerate(shares))
+
+        return seconds * pixels(now, 1) / max(pixels(since, now), _EPS)
+
     def requests(self, first_epoch: int) -> Iterator[Request]:
         """Without end: the loader reads ahead, and the trainer decides when to stop."""
         return (self.request(epoch, step) for epoch in count(first_epoch) for step in range(self.steps_per_epoch))
@@ -75,6 +85,9 @@ class TimedSchedule(Schedule):
 
     def progress(self, epoch: int, step: int) -> float:
         return self.done
+
+    def seconds_left(self, since: float, now: float, seconds: float) -> float:
+        return max(self.deadline - time.monotonic(), 0)
 
     def share_per_epoch(self) -> float:
         return self.done / self.epochs if self.epochs else _EPS * 1e3

@@ -40,6 +40,7 @@ class Validator:
         if world.device.type != "cpu":
             self.frames = on_few_canvases(self.frames)
         self.at_once = AtOnce("Validation", most=config.train.batch // world.size)
+        self.found: Detections | None = None  # in the latest validation
         self.selection = scoring_selection(split, multi_label=config.scoring.multi_label)
 
     @torch.no_grad()
@@ -52,7 +53,8 @@ class Validator:
         by_image: dict[int, Detections] = {}
         for part in self.world.gather(dict(zip(self.places, found, strict=True))):
             by_image |= part
-        figures = score_coco(self.split, Detections.joined(by_image)).figures
+        self.found = Detections.joined(by_image)
+        figures = score_coco(self.split, self.found).figures
 
         losses: dict[str, float] = defaultdict(float)
         for count, means in self.world.gather((len(self.shard), runtime.mean_losses())):

@@ -7,7 +7,7 @@ import detector
 from detector.data.dataset import Dataset
 from detector.data.results import read_detections
 from detector.report.submission import write_detections
-from tests.helpers import detections_of, put, write_layout
+from tests.helpers import detections_of, put, split_of, write_layout
 
 NAMES = ["Car", "traffic_light"]
 IMAGES = [[("Car", 16, 12, 48, 36)], [], [("traffic_light", 0, 0, 32, 24)]]
@@ -79,3 +79,16 @@ def test_kitti_rows_match_classes_in_any_letter_case_even_beside_an_empty_folder
     put(tmp_path / "found/000.txt", "Car -1 -1 -10 16 12 48 36 -1 -1 -1 -1 -1 -1 -10 0.9")
     (tmp_path / "found/labels").mkdir()
     assert detector.evaluate(data, detections=tmp_path / "found")["map"] == 1
+
+
+@pytest.mark.parametrize("extra", [{}, {"note": "},"}, {"mask": {"size": [1, 1]}, "more": 1}], ids=str)
+def test_a_long_results_file_is_read_alike_wherever_it_is_cut(tmp_path, monkeypatch, extra):
+    monkeypatch.setattr("detector.data.results._PIECE_BYTES", 50)
+    entries = [
+        extra | {"image_id": n % 2, "category_id": n % 3, "bbox": [n, 1, 2, 3], "score": n / 64} for n in range(40)
+    ]
+    found = read_detections(put(tmp_path / "found.json", json.dumps(entries)), split_of([[], []]))
+    assert found.xyxy.tolist() == [[n, 1, n + 2, 4] for n in range(40)] and found.score.tolist() == [
+        n / 64 for n in range(40)
+    ]
+    assert found.image.tolist() == [n % 2 for n in range(40)] and found.classes.tolist() == [n % 3 for n in range(40)]

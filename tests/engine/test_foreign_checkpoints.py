@@ -16,6 +16,7 @@ from detector.deploy.exportable import Exportable
 from detector.engine.checkpoint import load_checkpoint
 from detector.engine.checkpoint.sizes import find_scale
 from detector.engine.fast.packed import for_inference
+from detector.model import Detector
 from detector.model.backbone import CSPBackbone
 from detector.schema import Scale
 from tests.peer import needs_peer, run_peer_script
@@ -144,8 +145,8 @@ class Call:
 def save(tmp_path):
     """Pickle a look-alike as if its classes were those of `module`, which cannot be imported afterwards."""
 
-    def write(model, module="ultralytics.nn.made_up", **content):
-        homes = dict.fromkeys((Conv, Bottleneck, C2f, SPPF, Concat, Detect, DetectionModel), module)
+    def write(model, module="ultralytics.nn.made_up", kinds=(), **content):
+        homes = dict.fromkeys((Conv, Bottleneck, C2f, SPPF, Concat, Detect, DetectionModel, *kinds), module)
         with pytest.MonkeyPatch.context() as patch:
             for name in (module, module.partition(".")[0], "dill", "dill._dill"):
                 patch.setitem(sys.modules, name, types.ModuleType(name))
@@ -237,7 +238,7 @@ def test_another_config_keeps_the_files_linear_sppf(save, few_shapes, tmp_path):
     detector.train(
         few_shapes, tmp_path / "run", "yolov8n-p2", weights=save(look_alike(linear=True)), epochs=1, imgsz=64
     )
-    assert load_checkpoint(tmp_path / "run/last.pt").config.model.backbone["linear_sppf"]
+    assert load_checkpoint(tmp_path / "run/last.pt").config.model.backbone["sppf"]["linear"]
 
 
 @pytest.mark.parametrize(
@@ -245,7 +246,6 @@ def test_another_config_keeps_the_files_linear_sppf(save, few_shapes, tmp_path):
     [
         ("9.cv2", "act", nn.Identity(), "backbone.sppf.merge"),
         ("9.cv1", "act", nn.ReLU(), "backbone.sppf.reduce"),
-        ("9", "add", True, "backbone.sppf"),
         ("9.m", "kernel_size", 3, "backbone.sppf"),
         ("3.conv", "stride", (1, 1), "backbone.p3.down.conv"),
         ("0.bn", "eps", 1e-5, "backbone.stem.norm"),
@@ -313,3 +313,99 @@ def test_the_peers_own_files(real_data, tmp_path):
         theirs = torch.load(tmp_path / f"{name}.output")
         for part in (slice(0, 4), slice(4, None)):  # boxes, then scores
             assert (ours - theirs)[:, part].abs().max() < 1e-4 * theirs[:, part].abs().max()
+
+
+PEER_SAVES_NEWER = """
+import torch
+from ultralytics import YOLO
+
+def raw(name):
+    with torch.no_grad():
+        output = YOLO(f"{name}.pt").model.float().eval()(images)[1]
+    branches = [output[key] for key in ("one2many", "one2one") if output.get(key)] or [output]
+    torch.save([torch.cat([own["boxes"], own["scores"]], 1) for own in branches], f"{name}.output")
+
+images, counts = torch.load("images.pt"), {}
+for name in ("yolo11n", "yolo11m", "yolo26n", "yolo26l", "yolo26n-p2"):
+    model = YOLO(f"{name}.yaml")
+    counts[name] = sum(own.numel() for own in model.model.parameters() if own.requires_grad)
+    for module in model.model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):  # Every layer gets a say, and rounding is not blown up.
+            module.momentum = 1.0
+            torch.nn.init.uniform_(module.weight, 0.3, 0.6)
+            torch.nn.init.normal_(module.bias, std=0.5)
+    with torch.no_grad():
+        model.model.train()(images)
+    model.save(f"{name}.pt")
+    raw(name)
+print(json.dumps(counts))
+"""
+
+
+@pytest.mark.slow
+@needs_peer
+@torch.no_grad()
+def test_the_peers_yolo11_and_yolo26(tmp_path):
+    torch.save(IMAGES, tmp_path / "images.pt")
+    for name, parameters in run_peer_script(PEER_SAVES_NEWER, tmp_path).items():
+        model = load_checkpoint(tmp_path / f"{name}.pt").build_model()
+        assert sum(map(torch.numel, model.parameters())) == parameters
+        branches = model(IMAGES) if "26" in name else [model(IMAGES)]
+        for ours, theirs in zip(branches, torch.load(tmp_path / f"{name}.output"), strict=True):
+            logits = torch.cat([ours.box_logits.flatten(2), ours.class_logits], 2).transpose(1, 2)
+            torch.testing.assert_close(logits, theirs, rtol=0, atol=1e-4)
+
+
+THEIR_NAMES = {"norm": "bn", "nonlinearity": "act", "first": "cv1", "second": "cv2", "split": "cv1", "reduce": "cv1"}
+THEIR_NAMES |= {"main": "cv1", "bypass": "cv2", "bottlenecks": "m", "blocks": "m", "attention": "attn"}
+THEIR_NAMES |= {"feed_forward": "ffn", "project": "proj", "position": "pe"}
+THEIR_KINDS = {"C2f": "C3k2", "SelfAttention": "Attention"}
+
+
+def as_theirs(ours, kinds):
+    """One of our modules under the peer's names. It cannot run, so this checks the reading and not the arithmetic."""
+    kind = type(ours).__name__
+    if kind in ("SiLU", "Identity", "Conv2d", "BatchNorm2d"):
+        return nn.SiLU() if kind == "SiLU" else ours
+    kind = THEIR_KINDS.get(kind, kind)
+    theirs = kinds.setdefault(kind, type(kind, (nn.Module,), {}))()
+    theirs.add, theirs.num_heads = getattr(ours, "residual", True), getattr(ours, "heads", 0)
+    for name, child in ours.named_children():
+        merge = "cv3" if kind == "C3k" else "cv2"
+        theirs._modules[(THEIR_NAMES | {"merge": merge}).get(name, name)] = as_theirs(child, kinds)
+    if kind == "SPPF":
+        theirs.m = nn.MaxPool2d(5, 1, 2)
+    return theirs
+
+
+@pytest.mark.parametrize(
+    ("name", "dropped"),
+    [("yolo11n", ""), ("yolo11l", ""), ("yolo26n", ""), ("yolo26l", ""), ("yolo26n", "one2one_"), ("yolo26n", "cv")],
+)
+@torch.no_grad()
+def test_the_newer_families_are_read_from_their_layers(save, name, dropped):
+    ours, kinds = Detector(load_config([name], ["model.scale.width=0.125"]).model, 3).eval(), {}
+    backbone, down, up = ours.backbone, ours.neck.top_down, ours.neck.bottom_up
+    stages = [backbone.p2, backbone.p3, backbone.p4, backbone.p5]
+    layers = [backbone.stem, *(own for stage in stages for own in (stage.down, stage.block)), backbone.sppf]
+    layers += [backbone.attention, *(own for stage in down.values() for own in (stage.up, stage.join, stage.block))]
+    layers += [own for stage in up.values() for own in (stage.down, stage.join, stage.block)]
+    layers = [own if isinstance(own, nn.Upsample) else as_theirs(own, kinds) for own in layers]
+    layers.append(head := as_theirs(type("Detect", (nn.Module,), {})(), kinds))
+    for prefix, branches in {"": ours.head, "one2one_": getattr(ours.head, "one", None)}.items():
+        for key, part in (("cv2", "box"), ("cv3", "classes")) if branches else ():
+            by_level = (getattr(branches[level], part) for level in ours.levels)
+            outputs = [[*own[:2], nn.Conv2d(own[2].in_channels, own[2].out_channels, 1)] for own in by_level]
+            for level, own in zip(ours.levels, outputs, strict=True):
+                own[2].load_state_dict(getattr(branches[level], part)[2].state_dict())
+            if not dropped or not (prefix + key).startswith(dropped):
+                head.add_module(prefix + key, as_theirs(nn.ModuleList(nn.Sequential(*own) for own in outputs), kinds))
+    for index, layer in enumerate(layers):
+        layer.f = {12: [-1, 6], 15: [-1, 4], 18: [-1, 13], 21: [-1, 10], 23: [16, 19, 22]}.get(index, -1)
+    theirs = DetectionModel()
+    theirs.model = nn.Sequential(*layers)
+
+    read = load_checkpoint(save(theirs, kinds=kinds.values())).build_model()
+    expected = ours.head.one.decode(ours(IMAGES).many) if dropped == "one2one_" else ours.detect(IMAGES)
+    torch.testing.assert_close(read.detect(IMAGES), expected, rtol=0, atol=0)
+    assert read.needs_nms == (name.startswith("yolo11") or dropped == "one2one_")

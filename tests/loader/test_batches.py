@@ -203,3 +203,41 @@ def test_a_mosaic_holds_its_image_and_its_centre_and_colours_span_their_ranges()
     centres, gains = np.array([plan.matrices[3, :, 2] for plan in plans]), np.array([plan.gains for plan in plans])
     np.testing.assert_allclose([centres.min(0), centres.max(0)], [[0, 0], [64, 64]], atol=1)
     np.testing.assert_allclose([gains.min(0), gains.max(0)], [[-0.015, 0.3, 0.6], [0.015, 1.7, 1.4]], rtol=0.05)
+
+
+@pytest.fixture(scope="module")
+def many_pictures(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("many")
+    for index in range(200):
+        put(folder / f"{index}.png", picture(index, 16, 8 + index % 9))
+        put(folder / f"{index}.xml", voc_xml([("a", 1, 1, 7, 7)], None))
+    return folder
+
+
+@pytest.mark.parametrize("world", [1, 2, 4])
+def test_without_the_store_an_image_is_decoded_about_once_an_epoch(many_pictures, monkeypatch, world):
+    overrides = ["augment.mosaic_pool=32", "augment.extra=[{type: mixup, probability: 0.5}]"]
+    source, stored = (batches_of(many_pictures, overrides, own, 8, rank=world - 1, world=world) for own in (0, np.inf))
+    source.store.keep_recent(72 // world, np.inf, shared=False)
+    decoded, decode = [], source.store._decode
+    monkeypatch.setattr(source.store, "_decode", lambda index: decoded.append(index) or decode(index))
+    for request in (Request(epoch, step, 64, True) for epoch in range(2) for step in range(source.steps)):
+        assert same(source[request], stored[request])
+    assert 0.8 <= len(decoded) / (2 * 200 / world) <= 1
+
+
+def test_partners_are_many_and_every_image_is_one(many_pictures):
+    source = batches_of(many_pictures, ["augment.mosaic_pool=64"], batch=8)
+    draws = [draw for epoch in range(6) for step in range(25) for draw in source.draws(Request(epoch, step, 64, True))]
+    uses = np.bincount(np.concatenate([draw.plan.images for draw in draws]))
+    assert len(uses) == 200 and uses.min() > 6 and uses.max() < 45
+    assert len({other for draw in draws if 0 in draw.plan.images for other in draw.plan.images}) > 15
+
+
+@pytest.mark.parametrize("slots", [2, 200])
+def test_workers_share_the_recent_images_and_a_small_ring_changes_nothing(many_pictures, slots):
+    source, stored = (batches_of(many_pictures, ["augment.mosaic_pool=32"], own, 8) for own in (0, np.inf))
+    source.store.keep_recent(slots, np.inf, shared=True)
+    loaded = load(source.__getitem__, [Request(0, step, 64, True) for step in range(25)], 2)
+    assert all(same(batch, stored[request]) for request, batch in loaded)
+    assert slots == 2 or source.store.recent.tickets[-1] == 200

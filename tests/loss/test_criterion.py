@@ -1,7 +1,5 @@
 """The assigner and the loss, against a loop over boxes written from the description."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
@@ -204,9 +202,7 @@ def test_the_worked_example_of_assigning(monkeypatch):
     # Each predicted box holds its point's number, and each true box its own, so the overlaps can be looked up.
     overlaps = torch.tensor([[0.6, 0], [0.5, 0.8], [0.5, 0], [0, 0.4]])
     scores = torch.tensor([[0.5, 0.1], [0.4, 0.5], [0.2, 0.1], [0.1, 0.5]])
-    monkeypatch.setattr(
-        assigner, "BoxPair", lambda a, b: SimpleNamespace(ciou=lambda: overlaps[a[..., 0].long(), b[..., 0].long()])
-    )
+    monkeypatch.setitem(PIECES["overlap"], "ciou", lambda: lambda a, b: overlaps[a[..., 0].long(), b[..., 0].long()])
     both, numbered = torch.arange(2), torch.arange(4.0)[:, None].expand(4, 4)
     candidates = torch.tensor([[0, 1, 2], [1, 3, -1]])
     targets = Targets(numbered[:2], both, torch.zeros(2, dtype=bool), both, candidates, both, None)

@@ -18,7 +18,8 @@ from tests.helpers import ROOT, TINY
 load_plugins(ROOT / "examples" / name for name in ("my_block.py", "direct_head.py", "one_to_one_head.py"))
 
 SLOTS = {slot: f"model.backbone.p4.{slot}" for slot in ("down", "block", "attention")}
-SLOTS |= {part: f"model.{part}" for part in ("backbone", "neck", "head")}
+SLOTS |= {slot: f"model.neck.top_down.p3.{slot}" for slot in ("up", "join")} | {"sppf": "model.backbone.sppf"}
+SLOTS |= {part: f"model.{part}" for part in ("activation", "backbone", "neck", "head")}
 OPTIONS = {"timm": ["model.backbone.name=test_resnet"]}
 every_piece = pytest.mark.parametrize("piece", [(kind, name) for kind in SLOTS for name in PIECES[kind]], ids="-".join)
 

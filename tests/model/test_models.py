@@ -92,3 +92,47 @@ def test_freezing_fixes_weights_and_statistics():
     assert model.neck.bottom_up.p4.down.conv.weight.grad is None and model.backbone.p2.down.conv.weight.grad.any()
     with pytest.raises(UserError, match="Did you mean 'backbone'"):
         freeze(model, ["backbon"])
+
+
+@pytest.mark.parametrize(
+    ("family", "trainable"),
+    [
+        ("yolo11", [2_624_064, 9_458_736, 20_114_672, 25_372_144, 56_966_160]),
+        ("yolo26", [2_572_280, 10_009_784, 21_896_248, 26_299_704, 58_993_368]),
+    ],
+)
+def test_the_newer_families_have_the_parameters_that_ultralytics_builds(family, trainable):
+    with torch.device("meta"):
+        assert [count(family + scale, classes=80) - DFL_CONSTANTS for scale in "nsmlx"] == trainable
+
+
+def test_every_fills_what_a_stage_leaves_open():
+    model = build(
+        "yolo11n", "yolov8n-p2", overrides=["model.neck.every.attention=se", "model.neck.top_down.p3.attention=eca"]
+    )
+    attentions = [type(stage.attention).__name__ for stage in (*model.neck.top_down.values(), model.neck.bottom_up.p5)]
+    assert (
+        attentions == ["SE", "ECA", "SE", "SE"]
+        and model.neck.top_down.p2.block.bottlenecks[0].first.conv.out_channels == 8
+    )
+
+
+def test_the_activation_goes_everywhere_but_into_linear_layers():
+    model = build("yolo26n", overrides=["model.activation={type: leaky_relu, slope: 0.2}"])
+    used = {str(layer.nonlinearity) for layer in model.modules() if hasattr(layer, "nonlinearity")}
+    assert used == {"LeakyReLU(negative_slope=0.2)", "Identity()"}
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("model.backbone.p3.up=dysample", "Unknown key 'model.backbone.p3.up'"),
+        ("model.neck.top_down.p3.up={type: dysample, groups: 5}", "groups must divide the 128"),
+        ("model.backbone.p3.block={type: c3k2, link: c3}", "Did you mean 'c3k'"),
+        ("model.backbone.depths=[1]", "four whole numbers"),
+        ("model.activation=rellu", "Did you mean 'relu'"),
+    ],
+)
+def test_a_slot_that_is_filled_wrongly(override, message):
+    with pytest.raises(UserError, match=message):
+        build(overrides=[override])

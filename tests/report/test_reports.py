@@ -1,7 +1,12 @@
 import csv
+import itertools
 from html.parser import HTMLParser
 
+import cv2
+import numpy as np
+
 import detector
+from detector.report.colours import class_colour
 from detector.report.study import write_study
 from detector.report.tables import to_latex, to_markdown
 from tests.helpers import put, write_layout
@@ -66,3 +71,9 @@ def test_a_studys_tables_by_hand(tmp_path):
     assert text.index("set val: differences") < text.index("ours / published") and text.count(r"Seen \<before\>.") == 1
     write_study(tmp_path, study | {"protocol": "kitti"}, {"set": {"base": seeds(0.1)}})
     assert "moderate R40" in (text := (tmp_path / "results.md").read_text("utf-8")) and "mAP50-95" not in text
+
+
+def test_twenty_classes_have_colours_that_lie_well_apart():
+    rgb = np.array([class_colour(index) for index in range(20)], np.float32) / 255
+    lab = cv2.cvtColor(rgb[None], cv2.COLOR_RGB2Lab)[0]
+    assert min(np.linalg.norm(a - b) for a, b in itertools.combinations(lab, 2)) > 25 and lab[:, 0].max() < 82

@@ -174,3 +174,28 @@ def test_rescoring_decodes_only_the_images_that_are_scored(ablate, tmp_path, mon
     monkeypatch.setattr(cv2, "imdecode", lambda *arguments: decoded.append(1) or decode(*arguments))
     assert ablate(ONE + "protocol: voc12", "data.val=holdout")[0] == 0
     assert len(decoded) == len(held_out)
+
+
+def test_every_variant_starts_from_the_weights_with_fine_tunings_defaults(ablate, trained, tmp_path):
+    study = "recipe: default\nvariants: {a: {}, b: {overrides: [model.backbone.p4.attention=se]}}"
+    assert ablate(study, "--weights", trained[0], "finetune.rate=0.001", "train.epochs=1")[0] == 0
+    start = load_checkpoint(trained[0]).weights["backbone.p3.down.conv.weight"]
+    for variant in "ab":
+        last = load_checkpoint(tmp_path / f"out/data/{variant}/seed0/run/last.pt")
+        assert (last.weights["backbone.p3.down.conv.weight"] - start).abs().max() < 0.01
+        assert last.config.schedule.sizes == [1.0] and last.config.train.imgsz == 64
+    assert "other starting weights" in ablate(study, "finetune.rate=0.001", "train.epochs=1")[1]
+
+
+def test_another_programs_detections_stand_in_the_table_with_a_bootstrap_interval(ablate, tmp_path):
+    for file in (tmp_path / "data/labels/val").iterdir():  # It finds every object of half the images.
+        rows = file.read_text().splitlines() if int(file.stem[-1]) % 2 else []
+        put(tmp_path / "theirs" / file.name, "".join(f"{row} 0.9\n" for row in rows))
+    code, text = ablate(ONE.replace("a: {}", "a: {}, theirs: {detections: theirs}"))
+    row = results(tmp_path / "out")["theirs", "mAP50"]
+    expected = detector.evaluate(tmp_path / "data", detections=tmp_path / "theirs")["map50"]
+    assert code == 0 and float(row["mean"]) == pytest.approx(100 * expected) and expected > 0.2
+    assert row["interval_over"] == "images" and 10 < float(row["half_width"]) < 80
+    assert "does not cover the noise of training" in text and not (tmp_path / "out/data/theirs").exists()
+    assert "no such file" in ablate(ONE.replace("a: {}", "a: {}, b: {}, c: {detections: lost.json}"))[1]
+    assert not (tmp_path / "out/data/b").exists()

@@ -32,3 +32,8 @@ def test_a_timed_schedule_spreads_what_is_left_over_the_time_left(monkeypatch):
         schedule.advance(epochs, reserve=10)
         seen.append((schedule.done, schedule.request(epochs, 0).mosaic))
     assert seen == [(pytest.approx(0.7), True), (pytest.approx(0.9), False), (1, False)]
+
+
+def test_the_time_left_goes_by_pixels():
+    config = load_config([], ["train.epochs=4", "train.imgsz=128", "schedule.sizes=[0.5, 1.0]"])
+    assert Schedule(config, 10).seconds_left(0, 0.25, 3) == pytest.approx(3 + 12 + 12)

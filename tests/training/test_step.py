@@ -15,10 +15,10 @@ from detector.loss import pack_targets
 from detector.model import Detector
 from detector.structures import Batch, Targets
 from detector.training.optimisers import muon
-from detector.training.orthogonal import orthogonalise
+from detector.training.orthogonal import PaddedGroups, orthogonalise
 from detector.training.processes import World
 from detector.training.step import Step
-from detector.training.wrappers import Compiled, Replayed
+from detector.training.wrappers import Compiled, InParts, Replayed
 from tests.helpers import QUICK
 
 
@@ -225,3 +225,37 @@ def test_a_replayed_step_equals_an_eager_one(batches, optimizer):
         torch.testing.assert_close(replayed, take(eager, batch, 0.001 * index), rtol=0.02, atol=0.02)
     assert run.graphed.graphs
     torch.testing.assert_close(flat(graphed.averaged.model), flat(eager.averaged.model), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_padded_groups_equal_each_matrix_by_itself(seed):
+    torch.manual_seed(seed)
+    matrices = [torch.randn(shape) for shape in torch.randint(1, 90, (12, 2)).tolist()]
+    groups = PaddedGroups([matrix.shape for matrix in matrices], torch.device("cpu"))
+    expected = [orthogonalise(matrix[None], 3)[0] for matrix in matrices]
+    torch.testing.assert_close(groups.orthogonalise(matrices, 3, torch.float32), expected, atol=1e-4, rtol=0)
+    assert len(groups.groups) <= 3
+
+
+def test_a_batch_in_parts_takes_the_step_of_accumulated_batches(batches):
+    parted, accumulated = make_step("optimizer=sgd"), make_step("optimizer=sgd")
+
+    def cramped(batch, update):
+        terms = parted(batch, update and len(batch.images) <= 2)  # The failure leaves gradients behind.
+        if len(batch.images) > 2:
+            raise torch.OutOfMemoryError
+        return terms
+
+    take(parted, batches[0], 1.0, run=InParts(cramped, parted))
+    take(accumulated, batches[0].part(slice(0, 2)), 1.0, update=False)
+    take(accumulated, batches[0].part(slice(2, 4)), 1.0)
+    assert torch.equal(flat(parted.model), flat(accumulated.model))
+
+
+def test_adamw_from_a_gpu_goes_on_on_a_cpu(batches):
+    step = make_step("optimizer=adamw")
+    state = step.state_dict()
+    for group in state["optimizer"]["param_groups"]:
+        group["capturable"] = True
+    step.load_state_dict(state, step.averaged.model.state_dict())
+    assert not step.optimizer.param_groups[0]["capturable"] and take(step, batches[0], 1.0).isfinite().all()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import os
 import pickle
 import zipfile
 from dataclasses import dataclass, field
@@ -67,6 +68,8 @@ class Checkpoint:
 
 def load_checkpoint(path: PathLike) -> Checkpoint:
     """Open one of ours, or an Ultralytics YOLOv8, YOLO11 or YOLO26 file."""
+    if not os.path.exists(path):
+        raise BadFile(path, f"no such file{ultralytics.where_to_get(path)}")
     data = read_bytes(path)
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:

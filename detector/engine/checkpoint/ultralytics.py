@@ -7,6 +7,7 @@ file's own layers, and nothing from the release or the config that it names.
 import math
 import re
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,8 +28,20 @@ from detector.schema import MAX_IMGSZ, SIZE_STEP, Config, Scale
 from detector.text import one_line
 
 _LIMIT = "Only YOLOv8, YOLO11 and YOLO26 detection models, with or without P2, can be loaded."
+_RELEASES = "https://github.com/ultralytics/assets/releases/download/v8.4.0"
 _C3K2_DEPTHS = [3, 3, 3, 3]
 _LINKS = {"Bottleneck": "bottleneck", "C3k": "c3k", "Sequential": "attention"}
+
+
+def where_to_get(path: PathLike) -> str:
+    """The rest of a message about a missing file, if it has the name of one that Ultralytics downloads by itself."""
+    name = Path(path).name
+    if not re.fullmatch(r"yolo(v8|11|26)[nsmlx]\.pt", name):
+        return ""
+    return (
+        f". Nothing is downloaded unless you ask. Ultralytics publishes it, under the AGPL, at {_RELEASES}/{name}\n"
+        f"Save it here, or give `train` that address as --weights. To train from scratch, use --config {name[:-3]}."
+    )
 
 
 def refuse_relatives(path: PathLike, named: list[str]) -> None:

@@ -16,16 +16,20 @@ _TOLERANCE = 1e-3  # of the largest logit; rounding stays a hundred times below 
 def fused(model: Detector) -> Detector:
     """A copy on the CPU, for inference only, in which every module with a `fuse()` method has run it."""
     plain = copy.deepcopy(model).cpu().eval().requires_grad_(False)
-    folded = copy.deepcopy(plain)
-    for module in list(folded.modules()):
-        if _can_fuse(module):
-            module.fuse()  # type: ignore[operator]
-    folded.eval().requires_grad_(False)
+    fast = folded(plain)
     # A block may reach inside one of its layers, or bring a `fuse` of its own that is wrong.
-    if not _agree(plain, folded):
+    if not agree(plain, fast):
         log.warning("Fusing would change this model's output, so it runs unfused.")
         return plain
-    return folded
+    return fast
+
+
+def folded(model: Detector) -> Detector:
+    model = copy.deepcopy(model)
+    for module in list(model.modules()):
+        if _can_fuse(module):
+            module.fuse()  # type: ignore[operator]
+    return model.eval().requires_grad_(False)
 
 
 def _can_fuse(module: nn.Module) -> bool:
@@ -37,11 +41,11 @@ def _can_fuse(module: nn.Module) -> bool:
 
 
 @torch.no_grad()
-def _agree(plain: Detector, folded: Detector) -> bool:
+def agree(plain: Detector, fast: Detector) -> bool:
     images = torch.rand(1, 3, 64, 64, generator=torch.Generator().manual_seed(0))
     wanted = _float_outputs(plain, images)
     try:
-        pairs = zip(wanted, _float_outputs(folded, images), strict=True)
+        pairs = zip(wanted, _float_outputs(fast, images), strict=True)
     except (AttributeError, RuntimeError, TypeError):  # A block may read the scales of a norm that is gone.
         return False
     return not any((found - expected).abs().max() > _TOLERANCE * expected.abs().max() for expected, found in pairs)

@@ -1,0 +1,91 @@
+"""Ranking labels by how firmly a model disagrees with them.
+
+Models differ in how high they score, and so do classes. So a detection's `firmness` is its score over the median score
+that the labelled objects of its class get. A firmness of 1 means "as sure as it usually is of these".
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from detector.metrics.matching import Pairs, best_pairs, overlapping_pairs, regions_per_class
+from detector.records import Boxes, Detections, Kind, Split, rows, stack
+
+KINDS = ("missing", "wrong_class", "misplaced", "spurious")
+MISSING, WRONG_CLASS, MISPLACED, SPURIOUS = range(4)
+
+_NEAR_IOU, _SAME_IOU, _WELL_PLACED_IOU = 0.1, 0.5, 0.7
+_LEAST_USUAL_SCORE = 0.2  # A class that the model has not learned must not look certain.
+_LEAST_DOUBT = 0.2
+
+
+class Suspects(NamedTuple):
+    """Likeliest first."""
+
+    kind: np.ndarray  # (S,) index into KINDS
+    doubt: np.ndarray  # (S,) from 0 to 1; it ranks, and is no probability
+    image: np.ndarray  # (S,)
+    label: np.ndarray  # (S,) row among the split's boxes, or −1 for a missing one
+    detection: np.ndarray  # (S,) row of what the model sees there, or −1 if it sees nothing
+
+
+def rank_suspects(split: Split, found: Detections, known: np.ndarray) -> Suspects:
+    """`known` (K,) says which classes the model has. It has no opinion of the others' labels."""
+    boxes, is_object = split.boxes, split.boxes.kind == Kind.OBJECT
+    pairs = overlapping_pairs(found, boxes, _NEAR_IOU, same_class=False)
+    pairs = rows(pairs, is_object[pairs.truth])
+    same_class = found.classes[pairs.detection] == boxes.classes[pairs.truth]
+    close = pairs.overlap >= _SAME_IOU
+
+    support, _ = _strongest(rows(pairs, same_class & close), found.score[pairs.detection[same_class & close]], boxes)
+    usual, found_share = _by_class(support[is_object], boxes.classes[is_object], len(split.classes))
+    firmness = found.score / usual[found.classes]
+    sure = firmness.clip(max=1)
+
+    # A detection speaks about the label that it overlaps most, and of its own class if it sits on one.
+    nearest = best_pairs(pairs._replace(overlap=pairs.overlap + (same_class & close)))
+    overlap = np.where(nearest.overlap > 1, nearest.overlap - 1, nearest.overlap)
+    agrees = found.classes[nearest.detection] == boxes.classes[nearest.truth]
+    own = sure[nearest.detection]
+    placed = np.interp(overlap, [_SAME_IOU, _WELL_PLACED_IOU], [0, 1])
+    backing, _ = _strongest(nearest, own * agrees * placed, boxes)
+    rival, by_rival = _strongest(nearest, own * ~agrees * (overlap >= _SAME_IOU), boxes)
+    beside, by_beside = _strongest(nearest, own * agrees * (1 - placed), boxes)
+
+    doubts = np.stack([rival * (1 - backing), beside * (1 - backing), (1 - backing) * found_share[boxes.classes]])
+    explained = np.maximum(rival, beside) >= 0.25
+    kind = np.where(explained, np.where(rival >= beside, WRONG_CLASS, MISPLACED), SPURIOUS)
+    doubt = np.where(explained, np.maximum(doubts[:2].max(0), doubts[2]), doubts[2]) * is_object * known[boxes.classes]
+    detection = np.select([kind == WRONG_CLASS, kind == MISPLACED], [by_rival, by_beside], -1)
+    of_labels = Suspects(kind, doubt, boxes.image, np.arange(len(kind)), detection)
+
+    covered = np.zeros(len(found.score))
+    np.maximum.at(covered, pairs.detection, np.interp(pairs.overlap, [0.3, _SAME_IOU], [0, 1]))
+    covered[detection[(detection >= 0) & (doubt >= 0.5)]] = 1
+    regions = regions_per_class(rows(boxes, ~is_object), len(split.classes))
+    covered[overlapping_pairs(found, regions, _SAME_IOU, region=np.ones(len(regions.image), bool)).detection] = 1
+    doubt = (1 - covered) * np.interp(firmness, [0, 1, 1.5], [0, 0.8, 1])
+    count = len(doubt)
+    of_detections = Suspects(np.full(count, MISSING), doubt, found.image, np.full(count, -1), np.arange(count))
+
+    every = stack([of_labels, of_detections])
+    every = rows(every, every.doubt >= _LEAST_DOUBT)
+    return rows(every, np.argsort(-every.doubt, kind="stable"))
+
+
+def _strongest(pairs: Pairs, strength: np.ndarray, boxes: Boxes) -> tuple[np.ndarray, np.ndarray]:
+    """For each label, the highest strength among its pairs and the detection that has it, or else 0 and −1."""
+    best = best_pairs(Pairs(pairs.truth, pairs.detection, strength))
+    values, detections = np.zeros(len(boxes.image)), np.full(len(boxes.image), -1)
+    values[best.detection], detections[best.detection] = best.overlap, best.truth
+    return values, detections
+
+
+def _by_class(support: np.ndarray, classes: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each class's usual score, and the share of its labels that get at least a fifth of that."""
+    usual, found_share = np.ones(count), np.zeros(count)
+    for index in np.unique(classes):
+        own = support[classes == index]
+        usual[index] = max(np.median(own), _LEAST_USUAL_SCORE)
+        found_share[index] = np.mean(own >= usual[index] / 5)
+    return usual, found_share
