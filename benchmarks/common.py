@@ -138,7 +138,7 @@ def time_peer_training(config: str, unit: str, count: int, **settings: Any) -> t
     model.add_callback(f"on_train_{unit}_start", lambda _: starts.append(time.perf_counter()))
     model.add_callback(f"on_train_{unit}_end", note_end)
     with contextlib.suppress(InterruptedError):
-        model.train(imgsz=640, pretrained=False, plots=False, **settings)
+        model.train(pretrained=False, plots=False, **{"imgsz": 640} | settings)
     return seconds, model.trainer
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import Bench, Row, peer_model, versus
+from benchmarks.common import Bench, Row, versus
 
 _REPEATS = 3  # of the short timings
 
@@ -116,24 +116,3 @@ def coco(bench: Bench) -> list[Row]:
     kitti = bench.data / "scored/kitti"
     seconds = bench.run("evaluate.py", "--detections", kitti / "detections", "--data", kitti, "--protocol", "kitti")[0]
     return [*rows, {"what": "KITTI, 3,769 frames, whole command", "ours": f"{seconds:.1f} s"}]
-
-
-def peer_validation(weights: str, data: str, project: str, imgsz: int) -> None:
-    peer_model(weights).val(data=data, imgsz=imgsz, plots=False, project=project, device="cpu")
-
-
-def validation(bench: Bench) -> list[Row]:
-    """Both sides validate the model that the peer trained in the voc benchmark, with several classes a point."""
-    data, project, weights = str(bench.yolo_copy("voc")), str(bench.work / "peer"), bench.out / "peer-voc.pt"
-    if not weights.exists():
-        importlib.import_module("benchmarks.accuracy").voc(bench)
-    rows = []
-    for imgsz in (320, 640):
-        words = "--weights", weights, "--data", bench.data / "voc", "--imgsz", imgsz, "--multi-label"
-        theirs = {"weights": str(weights), "data": data, "project": project, "imgsz": imgsz}
-        turns = [
-            (bench.run("evaluate.py", *words)[0], bench.apart(peer_validation, **theirs)[0]) for _ in range(_REPEATS)
-        ]
-        own, peer = np.median(turns, 0).tolist()
-        rows.append(versus(f"validating on voc val, {imgsz} px, whole command", own, peer, "s"))
-    return rows

@@ -57,7 +57,7 @@ def test_each_help_has_examples_that_parse(cli, command):
 def test_a_run_with_no_out_and_the_commands_that_it_ends_with(cli, few_shapes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code, text = cli("train", "--data", few_shapes, *QUICK)
-    evaluate, predict, export = (shlex.split(line)[1:] for line in text.partition("Next:\n")[2].splitlines())
+    evaluate, predict, export = (shlex.split(line)[1:] for line in text.partition("Next:\n")[2].splitlines()[:3])
     assert code == 0 and " left\n" in text and parse(export).format == "onnx"
     assert cli(*evaluate)[0] == cli(*predict)[0] == cli(*predict)[0] == 0
     assert read_image("runs/predict2/val0000.jpg").shape == (48, 64, 3)

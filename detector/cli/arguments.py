@@ -126,7 +126,7 @@ def _predict(add: Add, parser: argparse.ArgumentParser) -> None:
 
 def _summary(add: Add, parser: argparse.ArgumentParser) -> None:
     add("--config", "--imgsz", "--json")
-    add("--classes", type=partial(_whole, 1), default=80, metavar="K", help="how many (default: 80)")
+    parser.add_argument("--classes", type=partial(_whole, 1), default=80, metavar="K", help="how many (default: 80)")
     add(
         "--checks", action=argparse.BooleanOptionalAction, help="try training and exporting it (default: with --plugin)"
     )

@@ -8,15 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detector.metrics.matching import Pairs, best_pairs, overlapping_pairs, regions_per_class
+from detector.metrics.matching import Pairs, best_pairs, overlapping_pairs, regions_per_class, run_starts
 from detector.records import Boxes, Detections, Kind, Split, rows, stack
 
 KINDS = ("missing", "wrong_class", "misplaced", "spurious")
 MISSING, WRONG_CLASS, MISPLACED, SPURIOUS = range(4)
 
-_NEAR_IOU, _SAME_IOU, _WELL_PLACED_IOU = 0.1, 0.5, 0.7
+_NEAR_IOU, _TOUCHING_IOU, _SAME_IOU, _WELL_PLACED_IOU = 0.1, 0.3, 0.5, 0.7
 _LEAST_USUAL_SCORE = 0.2  # A class that the model has not learned must not look certain.
-_LEAST_DOUBT = 0.2
+_LEAST_DOUBT = 0.1
+_FIRM_ENOUGH = 0.25  # to say what is there instead
 
 
 class Suspects(NamedTuple):
@@ -34,43 +35,53 @@ def rank_suspects(split: Split, found: Detections, known: np.ndarray) -> Suspect
     boxes, is_object = split.boxes, split.boxes.kind == Kind.OBJECT
     pairs = overlapping_pairs(found, boxes, _NEAR_IOU, same_class=False)
     pairs = rows(pairs, is_object[pairs.truth])
-    same_class = found.classes[pairs.detection] == boxes.classes[pairs.truth]
-    close = pairs.overlap >= _SAME_IOU
+    matching = (found.classes[pairs.detection] == boxes.classes[pairs.truth]) & (pairs.overlap >= _SAME_IOU)
 
-    support, _ = _strongest(rows(pairs, same_class & close), found.score[pairs.detection[same_class & close]], boxes)
+    support, _ = _strongest(rows(pairs, matching), found.score[pairs.detection[matching]], boxes)
     usual, found_share = _by_class(support[is_object], boxes.classes[is_object], len(split.classes))
     firmness = found.score / usual[found.classes]
-    sure = firmness.clip(max=1)
 
-    # A detection speaks about the label that it overlaps most, and of its own class if it sits on one.
-    nearest = best_pairs(pairs._replace(overlap=pairs.overlap + (same_class & close)))
-    overlap = np.where(nearest.overlap > 1, nearest.overlap - 1, nearest.overlap)
-    agrees = found.classes[nearest.detection] == boxes.classes[nearest.truth]
-    own = sure[nearest.detection]
-    placed = np.interp(overlap, [_SAME_IOU, _WELL_PLACED_IOU], [0, 1])
-    backing, _ = _strongest(nearest, own * agrees * placed, boxes)
-    rival, by_rival = _strongest(nearest, own * ~agrees * (overlap >= _SAME_IOU), boxes)
-    beside, by_beside = _strongest(nearest, own * agrees * (1 - placed), boxes)
+    # A detection speaks about one label: one that it matches, or else the one that it overlaps most.
+    by_preference = rows(pairs, np.lexsort((-pairs.overlap, ~matching, pairs.detection)))
+    nearest = rows(by_preference, run_starts(by_preference.detection))
+    of_labels = _doubt_labels(boxes, found, nearest, firmness.clip(max=1), found_share)
+    of_labels = rows(of_labels, is_object & known[boxes.classes])
 
-    doubts = np.stack([rival * (1 - backing), beside * (1 - backing), (1 - backing) * found_share[boxes.classes]])
-    explained = np.maximum(rival, beside) >= 0.25
-    kind = np.where(explained, np.where(rival >= beside, WRONG_CLASS, MISPLACED), SPURIOUS)
-    doubt = np.where(explained, np.maximum(doubts[:2].max(0), doubts[2]), doubts[2]) * is_object * known[boxes.classes]
-    detection = np.select([kind == WRONG_CLASS, kind == MISPLACED], [by_rival, by_beside], -1)
-    of_labels = Suspects(kind, doubt, boxes.image, np.arange(len(kind)), detection)
-
+    # A label is missing where the model sees something that no label, region or other suspect accounts for.
     covered = np.zeros(len(found.score))
-    np.maximum.at(covered, pairs.detection, np.interp(pairs.overlap, [0.3, _SAME_IOU], [0, 1]))
-    covered[detection[(detection >= 0) & (doubt >= 0.5)]] = 1
+    np.maximum.at(covered, pairs.detection, np.interp(pairs.overlap, [_TOUCHING_IOU, _SAME_IOU], [0, 1]))
+    covered[of_labels.detection[(of_labels.detection >= 0) & (of_labels.doubt >= 0.5)]] = 1
     regions = regions_per_class(rows(boxes, ~is_object), len(split.classes))
     covered[overlapping_pairs(found, regions, _SAME_IOU, region=np.ones(len(regions.image), bool)).detection] = 1
-    doubt = (1 - covered) * np.interp(firmness, [0, 1, 1.5], [0, 0.8, 1])
-    count = len(doubt)
-    of_detections = Suspects(np.full(count, MISSING), doubt, found.image, np.full(count, -1), np.arange(count))
+    # Labellers often pass over the less clear objects on purpose, so these rank a little lower than the other kinds.
+    doubt, count = (1 - covered) * np.interp(firmness, [0, 1, 1.5], [0, 0.8, 1]), len(firmness)
+    missing = Suspects(np.full(count, MISSING), doubt, found.image, np.full(count, -1), np.arange(count))
 
-    every = stack([of_labels, of_detections])
+    every = stack([of_labels, missing])
     every = rows(every, every.doubt >= _LEAST_DOUBT)
     return rows(every, np.argsort(-every.doubt, kind="stable"))
+
+
+def _doubt_labels(
+    boxes: Boxes, found: Detections, nearest: Pairs, firmness: np.ndarray, found_share: np.ndarray
+) -> Suspects:
+    """An entry for every label, from the detections that back it, rival it with another class, or lie beside it."""
+    agrees = found.classes[nearest.detection] == boxes.classes[nearest.truth]
+    firm = firmness[nearest.detection]
+    placed = np.interp(nearest.overlap, [_SAME_IOU, _WELL_PLACED_IOU], [0, 1])
+    backing, _ = _strongest(nearest, firm * agrees * placed, boxes)
+    rival, by_rival = _strongest(nearest, firm * ~agrees * (nearest.overlap >= _SAME_IOU), boxes)
+    beside, by_beside = _strongest(nearest, firm * agrees * (1 - placed), boxes)
+
+    # A wrong class is the error that a model learns by heart soonest, so backing only halves that doubt.
+    doubts = np.zeros((len(KINDS), len(backing)))
+    doubts[WRONG_CLASS] = rival / (1 + backing)
+    doubts[MISPLACED] = beside * (1 - backing)
+    doubts[SPURIOUS] = (1 - backing) * found_share[boxes.classes]
+    is_explained = (np.maximum(rival, beside) >= _FIRM_ENOUGH) | (doubts.argmax(0) != SPURIOUS)
+    kind = np.where(is_explained, np.where(doubts[WRONG_CLASS] >= doubts[MISPLACED], WRONG_CLASS, MISPLACED), SPURIOUS)
+    detection = np.select([kind == WRONG_CLASS, kind == MISPLACED], [by_rival, by_beside], -1)
+    return Suspects(kind, doubts.max(0), boxes.image, np.arange(len(kind)), detection)
 
 
 def _strongest(pairs: Pairs, strength: np.ndarray, boxes: Boxes) -> tuple[np.ndarray, np.ndarray]:

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
+import torch
 
+from detector.boxes import scale_about_centre
 from detector.engine.result import NamedDetections
 from detector.errors import UserError, require
 
@@ -16,7 +18,8 @@ LOWEST_TRACKED = 0.1  # A detection below the user's threshold starts no track, 
 _SURE, _UNSURE = 1.0, 0.5  # what the tracker is told, since it has one threshold for all classes
 _SAME_OBJECT_IOU = 0.8  # Two classes on one spot are one object.
 _LOST_SECONDS = 2
-_SETTLING_FRAMES = 3  # Until it has been seen this often, a track is not counted, and nor is its change of side.
+_SETTLING_FRAMES = 3  # Until it has been seen this often, a track is not counted.
+_MIDDLE = 1 / 3  # of a box's sides
 _USUAL_FPS = 30
 _ZONE_COLOUR = (255, 255, 0)
 
@@ -45,15 +48,10 @@ class Tracking:
     def __init__(self, zones: Zones, fps: float = _USUAL_FPS) -> None:
         trackers, supervision = require("trackers", "track"), require("supervision", "track")
         self.tracker = trackers.ByteTrackTracker(lost_track_buffer=_LOST_SECONDS * _USUAL_FPS, frame_rate=fps)
-        centre = [supervision.Position.CENTER]
-        patience = max(round(_LOST_SECONDS * fps), _SETTLING_FRAMES) + 1
-        self.lines = [
-            supervision.LineZone(
-                supervision.Point(*own[:2]), supervision.Point(*own[2:]), centre, _SETTLING_FRAMES, patience
-            )
-            for own in zones.lines
-        ]
-        self.regions = [supervision.PolygonZone(_polygon(own), centre) for own in zones.regions]
+        settings = {"minimum_crossing_threshold": 2, "max_absent_frames": max(round(_LOST_SECONDS * fps), 2) + 1}
+        ends = [(supervision.Point(*own[:2]), supervision.Point(*own[2:])) for own in zones.lines]
+        self.lines = [supervision.LineZone(start, end, **settings) for start, end in ends]
+        self.regions = [supervision.PolygonZone(_polygon(own), [supervision.Position.CENTER]) for own in zones.regions]
         self.outlines = [np.reshape(own, (2, 2)) for own in zones.lines] + list(map(_polygon, zones.regions))
 
         self.sightings: dict[int, Counter[str]] = defaultdict(Counter)  # by track
@@ -87,7 +85,9 @@ class Tracking:
         return result
 
     def _note_events(self, tracked: Any) -> None:
-        masks = [mask for line in self.lines for mask in line.trigger(tracked)]
+        # The middle of a box must clear a line, or an object that stands on it would cross with every wobble.
+        middles = replace(tracked, xyxy=scale_about_centre(torch.from_numpy(tracked.xyxy), _MIDDLE).numpy())
+        masks = [mask for line in self.lines for mask in line.trigger(middles)]
         for tracks, mask in zip(self.events.values(), masks, strict=False):
             tracks += tracked.tracker_id[mask].tolist()
         for tracks, region in zip(list(self.events.values())[len(masks) :], self.regions, strict=True):

@@ -32,7 +32,6 @@ def test_the_heat_lies_on_the_object_asked_about_and_not_with_random_weights(tra
     saved = load_checkpoint(trained[0])
     asked, others = shares_of_heat(saved.build_model(), trained[1], layer)
     by_chance, _ = shares_of_heat(Detector(saved.config.model, 3).eval(), trained[1], layer)
-    print(asked, others, by_chance)
     assert asked > 0.5 and others < 0.15 and by_chance < 0.25
 
 

@@ -69,7 +69,7 @@ def test_directions_are_as_on_the_screen(line):
 def test_a_generated_video_through_the_command(cli, trained, tmp_path):
     with av.open(tmp_path / "clip.mp4", "w") as file:
         stream = file.add_stream("libx264", 25, {"crf": "10"})
-        stream.width, stream.height = 128, 96
+        stream.cctx.width, stream.cctx.height = 128, 96
         for frame in range(45):
             image = np.full((96, 128, 3), 70, np.uint8)
             if not 20 <= frame < 24:  # It is hidden as it crosses.
