@@ -6,15 +6,18 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
+import cv2
 import torch
 
 from benchmarks import (
     accuracy,
     baselines,
+    commands,
     finetuning,
     gpu,
     indexing,
     inference,
+    operations,
     recipe,
     resizing,
     scoring,
@@ -50,7 +53,8 @@ BENCHMARKS = {
     "baselines": baselines.race,
     "parity": baselines.parity,
     "suspects": suspects.planted_errors,
-    "validation": scoring.validation,
+    "commands": commands.whole_commands,
+    "operations": operations.one_step,
     "recipe": recipe.shares,
     "stock": recipe.against_stock,
     "gpu": gpu.speed,
@@ -67,7 +71,7 @@ def main() -> None:
     if unknown := set(arguments.names) - BENCHMARKS.keys():
         parser.error(f"unknown benchmarks: {', '.join(unknown)}")
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "opencv-python", "ultralytics"))
+    versions = f"torch {version('torch')}, OpenCV {cv2.__version__}, ultralytics {version('ultralytics')}"
     machine = f"{cores()} {platform.machine()} cores ({torch.backends.cpu.get_cpu_capability()}), {device}; {versions}"
     with tempfile.TemporaryDirectory() as work:
         bench = Bench(arguments.data.resolve(), Path(work), arguments.out.resolve())

@@ -106,13 +106,12 @@ def speed(bench: Bench) -> list[Row]:
             )
             own = bench.apart(ours, weights=str(path), data=data, cases=first, device="cpu")[1]
             rows.append(versus(f"{format}{', INT8' * int8}; the peer's default", own[0], default, "ms"))
+        # `auto` lets OpenVINO choose its precision, as the peer does.
+        path = bench.work / f"speed-False.{suffix}"
+        own = bench.apart(ours, weights=str(path), data=data, cases=first, device="cpu", precision="auto")[1]
         exported = bench.apart(peer_export, weights=weights, format=format)[1]
-        rows.append(
-            {
-                "what": f"the peer's own {format} export",
-                "peer": f"{bench.apart(peer_exported, weights=exported, data=data)[1]:.4g} ms",
-            }
-        )
+        other = bench.apart(peer_exported, weights=exported, data=data)[1]
+        rows.append(versus(f"{format}, --precision auto; the peer's own export", own[0], other, "ms"))
     return rows
 
 

@@ -1,14 +1,16 @@
 """The parts of a training step on the CPU. Heavy imports are local, since each side runs in its own process."""
 
 import statistics
+import time
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
 from benchmarks.common import Bench, Row, median_ms, time_peer_training, versus
 
-_LOADER_IMAGES = 480
+_LOADER_BATCHES = 157  # an epoch of voc
 
 
 def our_parts(data: str, configs: list[str], overrides: list[str], device: str = "cpu") -> tuple[Any, Any]:
@@ -39,18 +41,32 @@ def our_parts(data: str, configs: list[str], overrides: list[str], device: str =
     return batches, step
 
 
-def our_loader(data: str) -> float:
+def our_loader(data: str, stored: bool) -> tuple[float, float]:
+    """Images a second, and decodes a sample."""
     import cv2
+    import torch
 
+    from detector.cli.process import keep_freed_memory
+    from detector.config import load_config
+    from detector.data.dataset import Dataset
     from detector.loader.batches import Request
+    from detector.loss import pack_targets
+    from detector.training.feed import Feed
+    from detector.training.processes import World
 
-    batches, _ = our_parts(data, [], [])
+    keep_freed_memory()
+    config = load_config([], [] if stored else ["data.store_gb=0"])
+    pack = partial(pack_targets, strides=[8, 16, 32], tiny_boxes=True)
+    batches = Feed(Dataset(data).split("train"), config, pack, World(torch.device("cpu"))).source
     cv2.setNumThreads(0)
-    requests = (Request(step // batches.steps, step % batches.steps, 640, True) for step in range(1000))
-    return 16_000 / median_ms(lambda: batches[next(requests)], _LOADER_IMAGES // 16)
+    with patch.object(batches.store, "_decode", wraps=batches.store._decode) as decode:
+        began = time.perf_counter()
+        for step in range(_LOADER_BATCHES):
+            batches[Request(step // batches.steps, step % batches.steps, 640, True)]
+    return 16 * _LOADER_BATCHES / (time.perf_counter() - began), decode.call_count / 16 / _LOADER_BATCHES
 
 
-def peer_loader(data: str) -> float:
+def peer_loader(data: str, stored: bool) -> float:
     import cv2
     import torch
     from ultralytics.cfg import get_cfg
@@ -58,20 +74,23 @@ def peer_loader(data: str) -> float:
     from ultralytics.data.utils import check_det_dataset
 
     described = check_det_dataset(data)
-    settings: Any = get_cfg(overrides={"imgsz": 640, "cache": "ram"})
+    settings: Any = get_cfg(overrides={"imgsz": 640, "cache": "ram" if stored else False})
     dataset: Any = build_yolo_dataset(settings, described["train"], 16, described)
     cv2.setNumThreads(0)
     torch.set_num_threads(1)
-    draws = iter(np.random.default_rng(0).integers(len(dataset), size=(1000, 16)).tolist())
-    return 16_000 / median_ms(lambda: dataset.collate_fn([dataset[i] for i in next(draws)]), _LOADER_IMAGES // 16)
+    order = np.resize(np.random.default_rng(0).permutation(len(dataset)), (_LOADER_BATCHES, 16))
+    began = time.perf_counter()
+    for members in order.tolist():
+        dataset.collate_fn([dataset[index] for index in members])
+    return order.size / (time.perf_counter() - began)
 
 
 def loader(bench: Bench) -> list[Row]:
-    rows = []
-    for name in ("bccd", "voc"):
-        data = str(bench.yolo_copy(name))
-        ours, peer = (bench.apart(side, data=data)[1] for side in (our_loader, peer_loader))
-        rows.append(versus(f"mosaic loader on {name}, 640 px, one core, from RAM", ours, peer, "images/s"))
+    data, rows = str(bench.yolo_copy("voc")), []
+    for stored in (True, False):
+        (ours, decodes), peer = (bench.apart(side, data=data, stored=stored)[1] for side in (our_loader, peer_loader))
+        where = "from RAM" if stored else f"from files, with {decodes:.2f} decodes a sample"
+        rows.append(versus(f"mosaic loader on voc, 640 px, one core, {where}", ours, peer, "images/s"))
     return rows
 
 

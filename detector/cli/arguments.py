@@ -113,7 +113,11 @@ def _predict(add: Add, parser: argparse.ArgumentParser) -> None:
     add("--conf", "--classes", "--max-det", "--imgsz", "--tile", "--device", "--json")
     add("--batch", help="the most images that the model is given at once")
     add("--iou", type=float, default=0.7, metavar="X", help="overlap at which NMS drops a box (default: 0.7)")
-    add("--precision", default="float32", help="float32 (default), bfloat16, float16 or auto, for a checkpoint")
+    add(
+        "--precision",
+        default="float32",
+        help="float32 (default), bfloat16, float16 or auto, for a checkpoint or OpenVINO",
+    )
     add("--cuda-graph", action="store_true", help="replay a checkpoint's model as a CUDA graph")
     add("--out", help="write here (default: the next of runs/predict1, runs/predict2 ..., unless only --json is given)")
     saved = ("pictures", "crops", "yolo", "voc", "coco")

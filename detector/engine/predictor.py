@@ -185,7 +185,7 @@ def load(
     carries. `classes` are the only ones to report.
     """
     registry.load_plugins(plugins)
-    runtime: ModelRuntime | None = open_exported(Path(weights), device)
+    runtime: ModelRuntime | None = open_exported(Path(weights), device, precision)
     if runtime is None:
         saved = load_checkpoint(weights)
         model = saved.build_model()

@@ -22,13 +22,14 @@ from detector.engine.fast.sparse import confident_candidates
 from detector.engine.inference import InputBatch, Runtime
 from detector.engine.info import KEY, ModelInfo
 from detector.engine.selection import by_image, confident
-from detector.errors import BadFile, UserError, require
+from detector.errors import BadFile, UserError, check_name, require
 from detector.files import read_bytes
 from detector.hardware import autocast, choose_device, choose_precision, using
 from detector.model import Detector, to_input
 from detector.structures import Candidates
 
 TENSORRT_MAX_BATCH = 16
+_OPENVINO_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
 
 def onnxruntime() -> ModuleType:
@@ -124,7 +125,8 @@ class OnnxRuntime(ExportRuntime):
 class OpenVinoRuntime(ExportRuntime):
     """Compiles the model for each input shape, which runs much faster than one compiled for any shape."""
 
-    def __init__(self, path: Path, device: str) -> None:
+    def __init__(self, path: Path, device: str, precision: str = "float32") -> None:
+        check_name("precision", precision, ["auto", *_OPENVINO_TYPES])
         if device not in ("auto", "cpu"):
             _settle_for_cpu(device, "An OpenVINO model runs on the CPU")
         library = openvino()
@@ -144,8 +146,9 @@ class OpenVinoRuntime(ExportRuntime):
         @lru_cache(maxsize=16)
         def request_for(shape: tuple[int, ...]) -> Any:
             model.reshape(list(shape))
-            # Left alone it would choose bfloat16 on some CPUs, and boxes would move by pixels.
-            settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+            settings: dict[str, Any] = {"INFERENCE_NUM_THREADS": torch.get_num_threads()}
+            if precision != "auto":  # Left alone it chooses bfloat16 on some CPUs, which is faster and moves boxes.
+                settings["INFERENCE_PRECISION_HINT"] = _OPENVINO_TYPES[precision]
             return core.compile_model(model, "CPU", settings).create_infer_request()
 
         self.request_for = request_for
@@ -220,7 +223,7 @@ def is_exported(path: Path) -> bool:
     return path.suffix.lower() in _BY_SUFFIX or (path.is_dir() and any(path.glob("*.xml")))
 
 
-def open_exported(path: Path, device: str = "auto") -> ExportRuntime | None:
+def open_exported(path: Path, device: str = "auto", precision: str = "float32") -> ExportRuntime | None:
     """The runtime for an exported file or an OpenVINO folder, or None if `path` is neither."""
     if path.is_dir():
         models = sorted(path.glob("*.xml"))
@@ -230,4 +233,6 @@ def open_exported(path: Path, device: str = "auto") -> ExportRuntime | None:
     runtime = _BY_SUFFIX.get(path.suffix.lower())
     if runtime and not path.exists():
         raise BadFile(path, "no such file")
+    if runtime is OpenVinoRuntime:  # The other formats have their precision in the file.
+        return OpenVinoRuntime(path, device, precision)
     return runtime(path, device) if runtime else None

@@ -15,7 +15,7 @@ from detector.report.colours import Colour, class_colour, ink_on
 PANEL_SIDE = 480
 _MOST_CAPTIONS = 30
 _WHITE = (255, 255, 255)
-_GAP, _TITLE_SIZE = 6, 15
+_GAP, _TITLE_SIZE = 4, 15
 
 
 def draw_boxes(

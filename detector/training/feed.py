@@ -31,9 +31,10 @@ class Feed:
             wanted = min(wanted, free_shared_memory() / 2)
         budget, shared = wanted / world.on_this_machine, self.workers > 0
         store = ImageStore(split.images, config.train.imgsz, budget, shared, config.data.pixel_range)
-        # The workers are up to two batches each ahead, and so may be in several pools at once.
-        ahead = (2 * self.workers + 1) * self.batch
-        store.keep_recent((2 * config.augment.mosaic_pool + ahead) // world.size, room / world.on_this_machine, shared)
+        if pool := config.augment.mosaic_pool:
+            # The workers are up to two batches each ahead, and so may be in several pools at once.
+            ahead = (2 * self.workers + 1) * self.batch
+            store.keep_recent((2 * pool + ahead) // world.size, room / world.on_this_machine, shared)
         self.spare_bytes = budget if store.pixels is None else budget - store.bytes
         self.source = Batches(split, store, config, pack, range(world.rank, self.batch, world.size))
         where = "decoded as they are read" if store.pixels is None else f"kept in {store.bytes / 2**20:,.0f} MB"

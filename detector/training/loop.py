@@ -104,7 +104,8 @@ class Trainer:
                     sums[name] = sums.get(name, 0) + value
                 self._follow_clock(index + count / self.steps_per_epoch, time.monotonic() - began, request.size)
                 self.progress.done = self.schedule.progress(index, count)
-                bar.set_postfix_str(self._time_left(), refresh=False)
+                if not bar.disable:
+                    bar.set_postfix_str(self._time_left(), refresh=False)
                 if self.progress.done >= 1:
                     break
 

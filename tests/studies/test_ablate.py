@@ -13,7 +13,7 @@ from detector import registry
 from detector.cli import main
 from detector.config import SHIPPED, load_config
 from detector.engine.checkpoint import load_checkpoint
-from detector.studies.study import load_study
+from detector.studies.study import configs_of, load_study
 from tests.helpers import QUICK, ROOT, put
 
 STUDY = """
@@ -164,7 +164,7 @@ def test_a_baseline_that_names_yolov8n_keeps_the_recipes_scale(tmp_path):
     study = load_study(
         put(tmp_path / "s.yaml", "recipe: yolov8s\nvariants: {a: {config: yolov8n}, b: {config: yolov8n-p2}}")
     )
-    assert [load_config(study.recipe + own.config).model.scale.width for own in study.variants.values()] == [0.5, 0.5]
+    assert [load_config(configs_of(study, own)).model.scale.width for own in study.variants.values()] == [0.5, 0.5]
 
 
 def test_rescoring_decodes_only_the_images_that_are_scored(ablate, tmp_path, monkeypatch):

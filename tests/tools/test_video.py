@@ -282,11 +282,11 @@ def test_frames_that_grow_huge_are_refused(tmp_path, monkeypatch):
 def test_the_output_plays_after_ctrl_c(predict, tmp_path, monkeypatch, frames):
     calls, detect = [], Predictor.detect
 
-    def interrupting(self, images):
+    def interrupting(self, *images):
         if len(calls) == frames:
             raise KeyboardInterrupt
         calls.append(1)
-        return detect(self, images)
+        return detect(self, *images)
 
     monkeypatch.setattr(Predictor, "detect", interrupting)
     code, _, entries = predict(make(tmp_path / "clip.mp4"))

@@ -144,7 +144,10 @@ def test_a_full_disk_keeps_the_previous_checkpoint(few_shapes, tmp_path, monkeyp
 @pytest.mark.parametrize("workers", [0, 1])
 def test_an_image_deleted_mid_run(few_shapes, tmp_path, workers):
     data = shutil.copytree(few_shapes, tmp_path / "data")
-    image, overrides = data / "images/train/train0003.jpg", [*QUICK, "train.epochs=4", "data.store_gb=0"]
+    image, overrides = (
+        data / "images/train/train0003.jpg",
+        [*QUICK, "train.epochs=4", "data.store_gb=0", "augment.mosaic_pool=0"],
+    )
     with pytest.raises(detector.UserError, match=r"train0003\.jpg: No such file") as error:
         detector.train(
             data, tmp_path / "run", overrides=overrides, workers=workers, on_epoch=lambda _: image.unlink(True)
