@@ -76,4 +76,4 @@ data:
   split_rules: 2        # 1 holds out by the seed and removes no copies, as runs of format 1 do
   pixel_range: auto     # for images of over 8 bits, the [low, high] that become black and white; or per_image, top_bits
   skip_broken: false    # leave out images with errors, rather than refuse to train
-  store_gb: null        # memory for decoded images; null allows half the machine's
+  store_gb: null        # memory for decoded images; null allows half of what the process may use
