@@ -78,8 +78,9 @@ def autocast(device: torch.device, precision: torch.dtype) -> torch.autocast:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Apple's MPS has no type for it, and nor has cuBLAS when it finds no room for its workspace."""
-    said = isinstance(error, RuntimeError) and ("out of memory" in str(error) or "ALLOC_FAILED" in str(error))
+    """MPS has no type for it, and nor have cuBLAS and cuDNN when they find no room to work in."""
+    signs = ("out of memory", "ALLOC_FAILED", "unable to find an engine")
+    said = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     return said or isinstance(error, torch.OutOfMemoryError)
 
 

@@ -24,6 +24,7 @@ _KINDS = (
 )
 PIECES: dict[str, dict[str, Callable[..., Any]]] = {kind: {} for kind in _KINDS}
 _REPLACEABLE: set[Callable[..., Any]] = set()
+REPLACED: set[tuple[str, str]] = set()  # the kind and name of each such piece that has given way
 LOADED_PLUGINS: list[Path] = []
 PLUGIN_CODE: set[str] = set()  # a hash of each plugin file, and of each file of the user's own that it imported
 
@@ -45,6 +46,7 @@ def register(kind: str, name: str, replaceable: bool = False) -> Callable[[Facto
             PIECES[kind][name] = factory
         elif (holder in _REPLACEABLE) != replaceable:
             log.warning("Your %s '%s' takes the place of the shipped one.", kind, name)
+            REPLACED.add((kind, name))
             PIECES[kind][name] = holder if replaceable else factory
         else:
             raise UserError(f"The {kind} name '{name}' is registered twice. Give yours another name.")
@@ -68,6 +70,17 @@ def build(kind: str, spec: Spec, where: str, **offered: Any) -> Any:
         return PIECES[kind][name](**_arguments(inspect.signature(PIECES[kind][name]), options, offered, where))
     except ValueError as error:
         raise UserError(f"{where}: {error}") from error
+
+
+def named_in(config: Any, pieces: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Those (kind, name) pairs whose name a part of a config gives as a piece's."""
+
+    def names(node: Any, key: str = "") -> set[str]:
+        if isinstance(node, Mapping):
+            return set().union(*(names(value, own_key) for own_key, value in node.items()))
+        return {node} if isinstance(node, str) and key in ("type", "classes", *PIECES) else set()
+
+    return sorted((kind, name) for kind, name in pieces if name in names(config))
 
 
 def has_option(kind: str, spec: Mapping[str, Any], option: str) -> bool:

@@ -62,6 +62,7 @@ def select(candidates: Candidates, selection: Selection, needs_nms: bool) -> Det
     wanted = selection.max_det or len(scores)
     best_first = np.argsort(-scores, kind="stable")[: _COMPARED_PER_DETECTION * wanted]
     boxes, classes, scores = candidates.boxes.numpy()[point[best_first]], classes[best_first], scores[best_first]
+    boxes[:, 2:] = np.maximum(boxes[:, 2:], boxes[:, :2])  # A head with no bins can turn a box inside out.
     kept = _survivors(boxes, classes, selection.iou, wanted) if needs_nms and wanted else slice(wanted)
     return Detections.of_one_image(boxes[kept], classes[kept], scores[kept])
 

@@ -41,6 +41,11 @@ class ImageStore:
         if self.pixels is None and slots:
             self.recent = RecentImages(len(self), slots, largest, shared)
 
+    @property
+    def bytes_held(self) -> int:
+        held = self.recent.pixels if self.recent else self.pixels
+        return 0 if held is None else held.numel()
+
     def __len__(self) -> int:
         return len(self.files)
 

@@ -104,9 +104,10 @@ def _strongest_claims(points: Tensor, claim: Tensor, point_count: int) -> Tensor
     """Whether each (G, k) claim wins its point. A tie goes to the earlier box, and a negative claim never wins."""
     strongest = claim.new_zeros(point_count).scatter_reduce(0, points.flatten(), claim.flatten(), "amax")  # (B × A,)
 
-    # Each claim gets a number, and among a point's strongest claims the lowest number wins.
+    # Each claim gets a number, and among a point's strongest claims the lowest number wins. The numbers are floats,
+    # since MPS cannot take a minimum of integers here.
     nobody = points.numel()
-    number = torch.arange(nobody, device=points.device).view_as(points)  # (G, k)
+    number = torch.arange(nobody, device=points.device, dtype=torch.float32).view_as(points)  # (G, k)
     contender = torch.where(claim == strongest[points], number, nobody)
-    winner = points.new_full((point_count,), nobody).scatter_reduce(0, points.flatten(), contender.flatten(), "amin")
+    winner = number.new_full((point_count,), nobody).scatter_reduce(0, points.flatten(), contender.flatten(), "amin")
     return number == winner[points]

@@ -17,6 +17,7 @@ from detector.model.stage import Stage
 _FORMULAS = {**flop_registry, torch.ops.aten.grid_sampler_2d: lambda *_, out_val, **__: 8 * prod(out_val.shape)}
 
 
+@torch.inference_mode(False)  # In that mode, a convolution would pass by under another name.
 def stage_costs(model: Detector, height: int, width: int) -> dict[str, dict[str, Any]]:
     """Each stage's `parameters` and `gflops` on one image, with `total` last. A multiply-add is two operations.
 

@@ -70,4 +70,5 @@ def _check_nodes(slots: Slots, path: str, nodes: list[str]) -> None:
         raise UserError(f"model.neck.{path} takes level names, such as {{p4: {{block: c2f}}}}.")
     for level, chosen in (slots or {}).items():
         if chosen and level not in nodes:
-            raise UserError(f"model.neck.{path} has no node '{level}' with these levels. {suggest('', nodes)}")
+            cure = f"{suggest('', nodes)} If another file sets it, add model.neck.{path}.{level}=null."
+            raise UserError(f"model.neck.{path} has no node '{level}' with these levels. {cure}")

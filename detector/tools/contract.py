@@ -1,6 +1,7 @@
 """Trying a config's pieces on a few random pictures, so that a fault shows before hours of training."""
 
 import copy
+import re
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -106,12 +107,8 @@ class _Trial:
         try:
             copy.deepcopy(self.model).to("meta").eval().detect(torch.zeros(2, 3, *_SIZE, device="meta"))
         except (RuntimeError, TypeError) as error:
-            if (
-                "cpu" in str(error)
-                and "meta" in str(error)
-                and "device" in str(error)
-                and "Tensor.cpu" not in str(error)
-            ):
+            # Any other error is that of a block which reads values, as it may on a real device.
+            if re.search("not on the expected device|Expected all tensors to be on", str(error)):
                 cure = "A tensor is on the CPU. Make it with `device=x.device`, or keep it with `register_buffer`."
                 raise UserError(place_of(error) + cure) from error
 

@@ -24,21 +24,21 @@ class Feed:
         self.settings, self.device = config.train, world.device
         self.batch = _batch_size(config.train, len(split), world)
         self.workers = _workers(config.train, world)
-        room = memory() / 2
-        wanted = room if config.data.store_gb is None else config.data.store_gb * 2**30
-        if self.workers:
-            room = min(room, free_shared_memory() / 2)  # The other half is left for batches.
-            wanted = min(wanted, free_shared_memory() / 2)
-        budget, shared = wanted / world.on_this_machine, self.workers > 0
+        # The other half of the shared memory is left for batches.
+        shareable = free_shared_memory() / 2 if self.workers else math.inf
+        wanted = memory() / 2 if config.data.store_gb is None else config.data.store_gb * 2**30
+        budget, shared = min(wanted, shareable) / world.on_this_machine, self.workers > 0
         store = ImageStore(split.images, config.train.imgsz, budget, shared, config.data.pixel_range)
         if pool := config.augment.mosaic_pool:
             # The workers are up to two batches each ahead, and so may be in several pools at once.
-            ahead = (2 * self.workers + 1) * self.batch
-            store.keep_recent((2 * pool + ahead) // world.size, room / world.on_this_machine, shared)
-        self.spare_bytes = budget if store.pixels is None else budget - store.bytes
+            in_use = (2 * pool + (2 * self.workers + 1) * self.batch) // world.size
+            store.keep_recent(in_use, min(memory() / 8, shareable) / world.on_this_machine, shared)
+        self.spare_bytes = budget - store.bytes_held
         self.source = Batches(split, store, config, pack, range(world.rank, self.batch, world.size))
-        where = "decoded as they are read" if store.pixels is None else f"kept in {store.bytes / 2**20:,.0f} MB"
-        log.info("Batch %d, %d workers; images %s.", self.batch, self.workers, where)
+        where = "decoded as they are read, and the latest kept" if store.pixels is None else "kept"
+        log.info(
+            "Batch %d, %d workers; images %s in %s MB.", self.batch, self.workers, where, f"{store.bytes_held >> 20:,}"
+        )
 
     def stream(self, requests: Iterable[Request], compiled: bool) -> Generator[tuple[Request, Batch], None, None]:
         loaded = partial(load, requests=requests, workers=self.workers, pin_memory=self.device.type == "cuda")

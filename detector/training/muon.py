@@ -12,6 +12,8 @@ from torch.optim.adamw import adamw
 from detector.training.orthogonal import PaddedGroups, divided, end_to_end, orthogonalise_by_shape
 
 _FULL_RATE_INPUTS = 8
+# Padding triples the arithmetic. That pays only for a model of up to this many weights, which leaves a GPU waiting.
+_MOST_PADDED = 5_000_000
 
 
 def normalised_kernels(model: nn.Module) -> dict[str, Tensor]:
@@ -71,7 +73,7 @@ class Muon(torch.optim.Optimizer):
         torch._foreach_sub_(weights, [own.view_as(weight) for own, weight in zip(updates, weights, strict=True)])
 
     def _orthogonalise(self, matrices: list[Tensor], steps: int) -> list[Tensor]:
-        if matrices[0].is_cpu:
+        if matrices[0].is_cpu or sum(matrix.numel() for matrix in matrices) > _MOST_PADDED:
             return orthogonalise_by_shape(matrices, steps, self.precision)
         shapes = tuple(matrix.shape for matrix in matrices)
         if shapes not in self._padded:

@@ -42,14 +42,15 @@ class PaddedGroups:
     """
 
     def __init__(self, shapes: Sequence[torch.Size], device: torch.device) -> None:
-        by_rows = defaultdict(list)
+        by_rows = defaultdict(list)  # by the next power of two
         for index, shape in enumerate(shapes):
             by_rows[max(1 << (min(shape) - 1).bit_length(), _LEAST_ROWS)].append(index)
 
         self.groups = []  # the (N, rows, columns) of each
         places, start = {}, 0
-        for rows, members in by_rows.items():
-            columns = max(rows, *(max(shapes[index]) for index in members))
+        for members in by_rows.values():
+            rows = max(min(shapes[index]) for index in members)
+            columns = max(max(shapes[index]) for index in members)
             self.groups.append(torch.Size([len(members), rows, columns]))
             for index in members:
                 height, width = shapes[index]

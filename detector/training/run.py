@@ -226,6 +226,7 @@ def _new_trainer(job: _Job, origin: _New, data: TrainingData, world: World) -> T
 
 def _resumed_trainer(job: _Job, last: Checkpoint, data: TrainingData, world: World) -> Trainer:
     assert last.training is not None
+    last.check_plugins(last.config)
     model = build_model(last.config.model, len(last.classes), initialise=False)
     beginning = Beginning(last.config, last.classes, model, Carried(*last.training["carried"]))
     blank = replace(last, weights={}, training={key: last.training[key] for key in ("carried", "past")})

@@ -62,13 +62,17 @@ class Step:
         self.scaler.scale(loss).backward()  # The scaler does nothing unless the precision is float16.
 
         if update:
-            self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self.trainable, self.clip_norm, foreach=True)
-            self.scaler.step(self.optimizer)
-            self.scaler.update()
-            self.optimizer.zero_grad()
-            self.averager.update()
+            self.update()
         return {name: value.detach() for name, value in terms.items()}
+
+    def update(self) -> None:
+        self.scaler.unscale_(self.optimizer)
+        # MPS refuses to take the gradients as one list.
+        nn.utils.clip_grad_norm_(self.trainable, self.clip_norm, foreach=self.device.type != "mps")
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        self.averager.update()
 
     def prepare_update(self, lr_factor: float) -> None:
         """Set the numbers that change from one update to the next: the learning rates and the average's decay."""

@@ -15,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from detector import log
 from detector.engine.cuda_graphs import Graphed
 from detector.errors import UserError
-from detector.hardware import AtOnce
+from detector.hardware import AtOnce, is_out_of_memory
 from detector.structures import Batch, Targets, Terms
 from detector.training.casting import cast_together
 from detector.training.processes import World
@@ -69,24 +69,27 @@ class InParts:
     """Adds up the gradients of smaller batches, once a whole one has not fitted the device's memory."""
 
     def __init__(self, run: RunStep, step: Step) -> None:
-        self.run, self.optimizer = run, step.optimizer
+        self.run, self.step = run, step
         self.at_once = AtOnce("Training, which adds up the gradients of a batch's parts,")
 
     def __call__(self, batch: Batch, update: bool) -> Terms:
-        return self.at_once.attempt(len(batch.images), partial(self._run_parts, batch, update))
+        terms = self.at_once.attempt(len(batch.images), partial(self._add_gradients, batch))
+        if update:  # Half an update cannot be taken again, and nor would a smaller batch help it.
+            self.step.update()
+        return terms
 
-    def _run_parts(self, batch: Batch, update: bool, parts: list[slice]) -> Terms:
+    def _add_gradients(self, batch: Batch, parts: list[slice]) -> Terms:
         try:
             if len(parts) == 1:
-                return self.run(batch, update)
+                return self.run(batch, False)
             means: Terms = {}
             for part in parts:
-                terms = self.run(batch.part(part), update and part is parts[-1])
-                for name, value in terms.items():
+                for name, value in self.run(batch.part(part), False).items():
                     means[name] = means.get(name, 0) + value * (part.stop - part.start) / len(batch.images)
             return means
-        except RuntimeError:
-            self.optimizer.zero_grad()  # The next attempt must not add to a half-finished one.
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                self.step.optimizer.zero_grad()  # The next attempt must not add to a half-finished one.
             raise
 
 

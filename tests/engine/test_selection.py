@@ -59,3 +59,8 @@ def test_boxes_computed_at_few_points_equal_the_dense_ones(share, added):
         torch.testing.assert_close(
             (own_boxes, own_scores), (dense[0][passing], dense[1][passing]), atol=1e-3, rtol=1e-4
         )
+
+
+def test_a_box_that_is_inside_out_suppresses_no_other():
+    candidates = Candidates(torch.tensor([[100.0, 0, 50, 50], [200, 200, 230, 230]]), torch.tensor([[0.9], [0.8]]))
+    assert select(candidates, Selection(), True).xyxy.tolist() == [[100, 0, 100, 50], [200, 200, 230, 230]]

@@ -71,6 +71,7 @@ def test_every_block_combines_at_any_scale(scale):
     assert model(images).class_logits.shape == (1, 255, 1)
 
 
+@torch.inference_mode()
 def test_costs_by_hand():
     costs, deformable = (stage_costs(build(name, classes=80), 640, 640) for name in ("yolov8n", "yolov8n-dcn"))
     assert costs["backbone.stem"]["gflops"] == pytest.approx(2 * 27 * 16 * 320 * 320 / 1e9)

@@ -1,11 +1,12 @@
 """The mistakes that a plugin's author makes, and what they are told."""
 
 import pytest
+import torch
 
 import detector
 from detector import registry
 from detector.config import load_config
-from detector.engine.checkpoint import Checkpoint
+from detector.engine.checkpoint import Checkpoint, load_checkpoint
 from detector.model import Detector
 from tests.helpers import QUICK, TINY, put
 
@@ -27,6 +28,7 @@ SMALL = [*TINY, "model.levels=[p3]"]
 @pytest.fixture
 def plugin(tmp_path, monkeypatch):
     monkeypatch.setitem(registry.PIECES, "attention", dict(registry.PIECES["attention"]))
+    monkeypatch.setattr(registry, "REPLACED", set())
     loaded = len(registry.LOADED_PLUGINS)
 
     def write(expression, name="mine"):
@@ -98,3 +100,19 @@ def test_a_plugin_may_bring_its_own_version_of_a_well_known_piece(plugin, caplog
     assert "takes the place of the shipped one" in caplog.text
     with pytest.raises(detector.UserError, match="registered twice"):
         detector.register("attention", "se")(lambda: None)
+
+
+@pytest.mark.parametrize("format", [3, 4])
+def test_without_that_plugin_the_shipped_piece_does_not_stand_in(plugin, tmp_path, format):
+    _, file, slot = plugin("x * self.gain", name="se")
+    registry.load_plugins([file])
+    config = load_config([], [*SMALL, slot])
+    weights = put(tmp_path / "model.pt", Checkpoint(config, ["a"], Detector(config.model, 1).state_dict()).to_bytes())
+    if format == 3:
+        torch.save(
+            {key: value for key, value in torch.load(weights).items() if key != "replaced"} | {"format": 3}, weights
+        )
+    assert load_checkpoint(weights).build_model().backbone.p2.attention.gain == 1
+    registry.REPLACED.clear()
+    with pytest.raises(detector.UserError, match="a plugin's attention 'se'"):
+        load_checkpoint(weights).build_model()

@@ -241,7 +241,7 @@ def test_a_batch_in_parts_takes_the_step_of_accumulated_batches(batches):
     parted, accumulated = make_step("optimizer=sgd"), make_step("optimizer=sgd")
 
     def cramped(batch, update):
-        terms = parted(batch, update and len(batch.images) <= 2)  # The failure leaves gradients behind.
+        terms = parted(batch, update)  # The failure leaves gradients behind.
         if len(batch.images) > 2:
             raise torch.OutOfMemoryError
         return terms

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from detector import __version__
+from detector import __version__, registry
 from detector.config import config_from_dict
 from detector.engine.checkpoint import ultralytics
 from detector.engine.checkpoint.migrations import FORMAT, migrate
@@ -34,12 +34,23 @@ class Checkpoint:
     held_out: list[int] = field(default_factory=list)  # content keys of the images set aside for validation
     trained_on: list[int] = field(default_factory=list)  # and of those trained on, in this run or the ones before it
     training: dict[str, Any] | None = None  # what resuming needs; only last.pt has it
+    replaced: list[tuple[str, str]] = field(default_factory=list)  # the shipped pieces that plugins stood in for
 
     def to_bytes(self) -> bytes:
         """The content of a .pt file, in today's format."""
-        content = {"format": FORMAT, "version": __version__, **vars(self), "config": dataclasses.asdict(self.config)}
+        config = dataclasses.asdict(self.config)
+        replaced = registry.named_in(config, {*self.replaced, *registry.REPLACED})
+        content = {"format": FORMAT, "version": __version__, **vars(self), "config": config, "replaced": replaced}
         torch.save(content, buffer := io.BytesIO())
         return buffer.getvalue()
+
+    def check_plugins(self, *groups: Any) -> None:
+        """Refuse to build these groups of a config with a shipped piece, where the run had its own of that name."""
+        for group in groups:
+            for kind, name in registry.named_in(dataclasses.asdict(group), set(self.replaced) - registry.REPLACED):
+                raise UserError(
+                    f"This was trained with a plugin's {kind} '{name}', not the shipped one. Add --plugin FILE."
+                )
 
     def info(self, model: Detector) -> ModelInfo:
         """What a runtime or an export needs to know. `model` is the one that `build_model` gave."""
@@ -56,6 +67,7 @@ class Checkpoint:
 
     def build_model(self) -> Detector:
         """The network with its weights, in evaluation mode on the CPU."""
+        self.check_plugins(self.config.model)
         with torch.random.fork_rng([]):
             model = build_model(self.config.model, len(self.classes), initialise=False)
         try:

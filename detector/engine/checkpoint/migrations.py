@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from detector.config import merge
 from detector.data.identity import hash_stamps
+from detector.registry import named_in
 
 FORMAT = 4
 
@@ -54,11 +55,13 @@ _RECIPE_OF_FORMAT_2 = {"data": {"pixel_range": "top_bits"}}
 
 
 def _convert_format_3(content: Content) -> Content:
-    """SPPF was no slot, and its one option belonged to the backbone."""
+    """SPPF was no slot, and its one option belonged to the backbone. Some pieces could only come from plugins."""
     backbone = content["config"]["model"]["backbone"]
     if isinstance(backbone, dict) and backbone.get("type") == "csp" and backbone.pop("linear_sppf", False):
         backbone["sppf"] = {"type": "sppf", "linear": True}
-    return content
+    shipped_since = [("attention", name) for name in ("se", "eca", "coordinate", "c2psa")]
+    shipped_since += [("block", "c3k2"), ("head", "distances"), ("head", "dual"), ("iou", "nwd")]
+    return content | {"replaced": named_in(content["config"], shipped_since)}
 
 
 _RECIPE_OF_FORMAT_3 = {

@@ -7,6 +7,7 @@ file's own layers, and nothing from the release or the config that it names.
 import math
 import re
 from dataclasses import asdict
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from detector.schema import MAX_IMGSZ, SIZE_STEP, Config, Scale
 from detector.text import one_line
 
 _LIMIT = "Only YOLOv8, YOLO11 and YOLO26 detection models, with or without P2, can be loaded."
+LINEAR_SPPF = {"type": "sppf", "linear": True}
 _RELEASES = "https://github.com/ultralytics/assets/releases/download/v8.4.0"
 _C3K2_DEPTHS = [3, 3, 3, 3]
 _LINKS = {"Bottleneck": "bottleneck", "C3k": "c3k", "Sequential": "attention"}
@@ -108,10 +110,13 @@ def _build_like(parts: Parts, weights: dict[str, Tensor], levels: list[str], cla
     options: dict[str, Any] = {"scale": asdict(scale), "levels": levels, "head": _head(parts, sizes.pop("bins"))}
     if has_c3k2:
         options |= _c3k2_stages(parts, weights, scale)
-    linear = parts["backbone.sppf.reduce.nonlinearity"].kind == "Identity"
-    residual = bool(parts["backbone.sppf"].fields.get("add"))
-    if linear or residual:
-        options = merge(options, {"backbone": {"sppf": {"type": "sppf", "linear": linear, "residual": residual}}})
+    sppf: dict[str, Any] = {}
+    if parts["backbone.sppf.reduce.nonlinearity"].kind == "Identity":
+        sppf |= LINEAR_SPPF
+    if parts["backbone.sppf"].fields.get("add"):
+        sppf |= {"type": "sppf", "residual": True}
+    if sppf:
+        options = merge(options, {"backbone": {"sppf": sppf}})
     config = load_config(defaults={"model": options})
     with torch.random.fork_rng([]):
         model = Detector(config.model, classes)
@@ -131,18 +136,25 @@ def _head(parts: Parts, bins: int) -> dict[str, Any]:
 
 def _c3k2_stages(parts: Parts, weights: dict[str, Tensor], scale: Scale) -> dict[str, Any]:
     """The config of YOLO11's or YOLO26's backbone and neck, with each block as the file has it."""
-    stages = {"backbone": {"depths": _C3K2_DEPTHS, "attention": "c2psa"}, "neck": {"every": {"block": "c3k2"}}}
-    for path in (path for path, part in parts.items() if part.kind == "C3k2"):
+    blocks = {path: _c3k2(path, parts, weights, scale) for path, part in parts.items() if part.kind == "C3k2"}
+    stages: dict[str, Any] = {
+        "backbone": {"every": {"block": blocks["backbone.p4.block"]}, "depths": _C3K2_DEPTHS, "attention": "c2psa"},
+        "neck": {"every": {"block": blocks["neck.top_down.p4.block"]}},
+    }
+    for path, spec in blocks.items():
         keys = path.split(".")  # such as neck, top_down, p4 and block
-        spec: Any = {"type": "c3k2", "link": _LINKS[parts[f"{path}.bottlenecks.0"].kind]}
-        if (widen := len(weights[f"{path}.merge.conv.weight"]) // level_width(keys[-2], scale)) > 1:
-            spec["widen"] = widen
-        if (depth := block_depth(weights, path)) != scaled_depth(_C3K2_DEPTHS[0], scale):
-            spec["depth"] = depth
-        for key in reversed(keys):
-            spec = {key: spec}
-        stages = merge(stages, spec)
+        if spec != stages[keys[0]]["every"]["block"]:
+            stages = merge(stages, reduce(lambda inner, key: {key: inner}, reversed(keys), spec))
     return stages
+
+
+def _c3k2(path: str, parts: Parts, weights: dict[str, Tensor], scale: Scale) -> dict[str, Any]:
+    spec: dict[str, Any] = {"type": "c3k2", "link": _LINKS[parts[f"{path}.bottlenecks.0"].kind]}
+    if (widen := len(weights[f"{path}.merge.conv.weight"]) // level_width(path.split(".")[-2], scale)) > 1:
+        spec["widen"] = widen
+    if (depth := block_depth(weights, path)) != scaled_depth(_C3K2_DEPTHS[0], scale):
+        spec["depth"] = depth
+    return spec
 
 
 def _restore_norms(weights: dict[str, Tensor], model: Detector) -> None:

@@ -15,6 +15,7 @@ from detector.data.depth import AUTO, TOP_BITS
 from detector.data.images import choose_pixel_range
 from detector.data.splits import TrainingData
 from detector.engine.checkpoint import Checkpoint
+from detector.engine.checkpoint.ultralytics import LINEAR_SPPF
 from detector.errors import UserError, abridge
 from detector.loss.classes import weights_in_order
 from detector.model import Detector, build_model
@@ -64,6 +65,7 @@ def begin(resolve: Resolve, start: Checkpoint | None, data: TrainingData, world:
     known = _classes_of_head(start, classes) if start else []
     matches = match_names(classes, known, config.finetune.classes)
     if start:
+        start.check_plugins(config.model, config.loss)
         _fit_model(config.model, start)
     model = _seeded_model(config, classes, initialise=True)
     carried = Transfer(taken=_pretrained_backbone(model), fresh=[], unused=[], new_rows={})
@@ -101,10 +103,11 @@ def begin_keeping(resolve: Resolve, start: Checkpoint, data: TrainingData, world
             "With --keep-classes no class starts from another. To merge two, `rename` one in a dataset file."
         )
     matches = match_names(data.train.names, start.classes, config.finetune.classes)
+    start.check_plugins(old, config.loss)
     config.model = copy.deepcopy(old)
-    if isinstance(old.head, dict) and old.head["type"] == "dual":
+    if (old.head.get("type") if isinstance(old.head, dict) else old.head) == "dual":
         log.info("A side branch learns from several points for each object, so the model will need NMS from now on.")
-        config.model.head["type"] = "distances"
+        config.model.head = (old.head if isinstance(old.head, dict) else {}) | {"type": "distances"}
     # The frozen model must go on seeing pictures as it did, if it has been trained on deep ones.
     before = start.config.data.pixel_range
     if config.data.pixel_range == AUTO and before not in (AUTO, TOP_BITS):
@@ -170,10 +173,9 @@ def _fit_model(model: ModelConfig, start: Checkpoint) -> None:
     if isinstance(ours, dict) and isinstance(theirs, dict):
         if ours.get("pretrained"):
             model.backbone = ours | {"pretrained": ours.get("name") != theirs.get("name")}
-        # The tensors would fit a plain SPPF, but would not compute the same.
-        sppf = theirs.get("sppf")
-        if isinstance(sppf, dict) and sppf.get("type") == "sppf" and ours.get("type") == theirs.get("type"):
-            model.backbone = {"sppf": sppf} | ours
+        # Some releases of Ultralytics gave YOLOv8 and YOLO11 this SPPF. Its tensors fit the usual one too.
+        if theirs.get("sppf") == LINEAR_SPPF and ours.get("type") == theirs.get("type"):
+            model.backbone = {"sppf": dict(LINEAR_SPPF)} | ours
 
 
 def _pretrained_backbone(model: Detector) -> list[str]:
