@@ -4,7 +4,7 @@ import gc
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -44,6 +44,17 @@ def numbered_folder(name: str, parent: Path = Path("runs")) -> Path:
             (path := parent / f"{name}{number}").mkdir(parents=True)
             break
     return path
+
+
+def is_used(folder: Path) -> bool:
+    """Whether anything but hidden files is there."""
+    return folder.exists() and (not folder.is_dir() or any(not own.name.startswith(".") for own in folder.iterdir()))
+
+
+def free_name(stem: str, suffix: str, is_taken: Callable[[str], bool]) -> str:
+    """The first of a.jpg, a-2.jpg, a-3.jpg and so on that is not taken."""
+    names = (f"{stem}-{number}{suffix}" if number > 1 else stem + suffix for number in count(1))
+    return next(name for name in names if not is_taken(name))
 
 
 def cache_folder() -> Path:

@@ -28,6 +28,8 @@ from tests.helpers import QUICK, put, write_layout
         ),
         ("export model=a.pt format=engine half=True nms=False", "export --weights a.pt --format tensorrt --half"),
         ("train --data d project=runs name=b optimizer=SGD", "train --data d --out runs/b optimizer=sgd"),
+        ("train data=d batch=-1 imgsz=[320,640]", "train --data d --imgsz 640"),
+        ("track model=a.pt source=x.mp4", "predict --track --weights a.pt x.mp4"),
     ],
 )
 def test_key_value_words_get_the_command_to_type(cli, typed, instead):
@@ -92,6 +94,7 @@ def test_conf_and_classes_for_one_call_are_filters(cli, trained, tmp_path):
     every = [entry for result in model(files) for entry in result]
     for options, passes in (
         ({"conf": 0.6}, lambda name, score: score > 0.6),
+        ({"classes": 0}, lambda name, score: name == "circle"),
         ({"classes": ["circle", 2]}, lambda name, score: name != "square"),
         (
             {"conf": {"circle": 0.7, "square": 0.1}},
@@ -108,11 +111,27 @@ def test_conf_and_classes_for_one_call_are_filters(cli, trained, tmp_path):
     assert {entry["class"] for entry in json.loads((tmp_path / "r.json").read_text())} == {"square"}
 
 
+def test_sources_may_follow_a_flag_that_takes_several_words(tmp_path, monkeypatch):
+    monkeypatch.chdir(put(tmp_path / "photos/a.jpg", "").parents[1])
+    arguments = parse(["predict", "--weights", "a.pt", "--classes", "car", "bus", "a.jpg", "b/c.mp4"])
+    assert arguments.classes == ["car", "bus"] and arguments.source == ["a.jpg", "b/c.mp4"]
+    arguments = parse(["predict", "--weights", "a.pt", "--save", "yolo", "photos"])
+    assert arguments.save == ["yolo"] and arguments.source == ["photos"]
+    with pytest.raises(SystemExit):
+        parse(["predict", "--weights", "a.pt", "--classes", "car", "bus"])
+
+
+def test_a_threshold_for_a_mistyped_class_is_named(cli, trained, tmp_path):
+    words = ["--conf", put(tmp_path / "t.json", '{"circle": 0.1, "sqare": 0.9}'), "--json", tmp_path / "r.json"]
+    assert "sqare" in cli("predict", "--weights", trained[0], trained[1] / "images/val/val0001.jpg", *words)[1]
+
+
 def test_a_result_is_indexed_filtered_shown_and_converted(trained):
     result = max(detector.load(trained[0])(trained[1] / "images/val"), key=len)
     entries, name = list(result), result.names[0]
     assert result[-1] == entries[-1] and list(result[1:3]) == entries[1:3] and list(result[[2, 0]]) == entries[2::-2]
     assert list(result.filter(name, 0.4)) == [own for own in entries if own["class"] == name and own["score"] > 0.4]
+    assert list(result.filter([result.classes[0]])) == list(result.filter(name)) and not len(result.filter([]))
     assert len(result[result.scores > 2]) == 0 and result._repr_jpeg_().startswith(b"\xff\xd8")
     assert (result.draw() != result.image).any()
     pytest.importorskip("supervision")
@@ -144,9 +163,11 @@ def test_evaluates_thresholds_give_predict_the_promised_precision_and_recall(cli
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("nms", [False, True])
-def test_an_export_carries_each_classs_threshold(trained, tmp_path, nms):
-    conf, files = {"circle": 0.8, "square": 0.05}, sorted((trained[1] / "images/val").iterdir())
+@pytest.mark.parametrize(
+    ("nms", "conf"), [(False, {"circle": 0.8}), (True, {"circle": 0.8, "square": 0.05}), (True, 0.02)]
+)
+def test_an_export_carries_its_thresholds(trained, tmp_path, nms, conf):
+    files = sorted((trained[1] / "images/val").iterdir())
     exported = detector.load(detector.export(trained[0], tmp_path / "model.onnx", nms=nms, conf=conf))
     expected, usual = ([result.names for result in detector.load(trained[0], conf=own)(files)] for own in (conf, 0.25))
     assert [result.names for result in exported(files)] == expected != usual

@@ -1,6 +1,7 @@
 """The commands' flags."""
 
 import argparse
+import os
 import re
 import sys
 import textwrap
@@ -64,6 +65,10 @@ def _add(parser: Any, *flags: str, **options: Any) -> None:
         parser.add_argument(flag, **_FLAGS.get(flag, {}) | options)
 
 
+def _add_source(parser: argparse.ArgumentParser, help: str) -> None:
+    parser.add_argument("source", nargs="+", metavar="SOURCE", help=help).required = False  # `parse` checks that.
+
+
 def _train(add: Add, parser: argparse.ArgumentParser) -> None:
     add("--config", "--data")
     add("--out", metavar="RUN", help="a new folder for the run (default: the next of runs/train1, runs/train2 ...)")
@@ -109,7 +114,7 @@ def _export(add: Add, parser: argparse.ArgumentParser) -> None:
 
 def _predict(add: Add, parser: argparse.ArgumentParser) -> None:
     add("--weights", required=True)
-    add("source", nargs="+", metavar="SOURCE", help="image, folder, glob, video, stream URL, or a camera's number")
+    _add_source(parser, "image, folder, glob, video, stream URL, or a camera's number")
     add("--conf", "--classes", "--max-det", "--imgsz", "--tile", "--device", "--json")
     add("--batch", help="the most images that the model is given at once")
     add("--iou", type=float, default=0.7, metavar="X", help="overlap at which NMS drops a box (default: 0.7)")
@@ -120,8 +125,8 @@ def _predict(add: Add, parser: argparse.ArgumentParser) -> None:
     )
     add("--cuda-graph", action="store_true", help="replay a checkpoint's model as a CUDA graph")
     add("--out", help="write here (default: the next of runs/predict1, runs/predict2 ..., unless only --json is given)")
-    saved = ("pictures", "crops", "yolo", "voc", "coco")
-    add("--save", **_SEVERAL, choices=saved, help="drawn pictures and videos (default), each object, or a dataset")
+    saved = "pictures (the default; videos too), crops of each object, or a dataset as yolo, voc or coco"
+    add("--save", **_SEVERAL, metavar="WHAT", help=saved)
     add("--track", action="store_true", default=None, help="give objects ids, count them, and write MOTChallenge text")
     zone: dict[str, Any] = {**_REPEATED, "type": float, "metavar": "PX"}
     add("--line", **zone, nargs=4, help="X1 Y1 X2 Y2: count the tracked objects that cross it")
@@ -169,7 +174,7 @@ def _compare(add: Add, parser: argparse.ArgumentParser) -> None:
 
 def _explain(add: Add, parser: argparse.ArgumentParser) -> None:
     add("--weights", **_REPEATED, required=True, help="a checkpoint; repeat to set several side by side")
-    add("source", nargs="+", metavar="SOURCE", help="image, folder or glob")
+    _add_source(parser, "image, folder or glob")
     add("--out", required=True)
     add("--layer", metavar="PATH", help="such as backbone.p4 or neck.bottom_up.p4.block (default: neck, at all levels)")
     add("--pooled", action="store_true", help="average each channel's gradient over the map, as first published")
@@ -222,4 +227,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         shown = [re.sub("://.*", "://...", word) for word in unknown]  # A URL may hold a password.
         commands[arguments.command].error(f"unrecognised arguments: {' '.join(shown)}")
     arguments.overrides = rest
+    if "source" in arguments and not arguments.source:
+        arguments.source = _take_paths(arguments.classes) or _take_paths(getattr(arguments, "save", None))
+        if not arguments.source:
+            commands[arguments.command].error("the following arguments are required: SOURCE")
     return arguments
+
+
+def _take_paths(words: list[str] | None) -> list[str]:
+    """In `--classes car a.jpg b.jpg`, the flag has swallowed the sources. Take them off the end of its words."""
+    paths: list[str] = []
+    while (
+        words and len(words) > 1 and (re.search(r"[/\\*]|\.\w", words[-1]) or (os.path.exists(words[-1]) and not paths))
+    ):
+        paths.insert(0, words.pop())
+    return paths

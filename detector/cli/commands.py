@@ -80,7 +80,8 @@ def predict(flags: Flags) -> None:
     save, overwrite = flags.pop("save", ()), flags.pop("overwrite", False)
     zones = Zones(flags.pop("line", ()), flags.pop("region", ()))
     is_tracked = flags.pop("track", False) or any(zones)
-    sources = find_sources(flags.pop("source"), out or Path("runs"))
+    earlier_results = [*Path("runs").glob("predict[0-9]*"), *Path("runs").glob("train[0-9]*")]
+    sources = find_sources(flags.pop("source"), [out] if out else earlier_results)
     predict(detector.load(**flags), sources, json_file, out, save, zones if is_tracked else None, overwrite)
 
 
@@ -151,4 +152,4 @@ def explain(flags: Flags) -> None:
     from detector.engine.sources import find_sources
     from detector.tools.explain import explain
 
-    explain(sources=find_sources(flags.pop("source"), flags["out"]), **flags)
+    explain(sources=find_sources(flags.pop("source"), [flags["out"]]), **flags)

@@ -26,7 +26,7 @@ _KEYS = {
     "flipud": "augment.flip_vertical",
     **{key: f"augment.{key}" for key in ("mosaic", "degrees", "translate", "scale")},
 }
-_COMMANDS = {"val": "evaluate"}
+_COMMANDS = {"val": ["evaluate"], "track": ["predict", "--track"]}
 _SWITCHES = ("--half", "--int8", "--nms")
 _HABIT = re.compile(r"([a-z][a-z0-9_]*)=(.*)", re.DOTALL)
 
@@ -38,11 +38,11 @@ def correction(words: Sequence[str], flags: FlagsByCommand) -> str | None:
     modes = [word.removeprefix("mode=") for word in words if word.startswith("mode=")]
     rest = [word for word in words if not word.startswith(("task=", "mode="))]
     rest = [*modes, *(rest[1:] if rest[:1] == ["detect"] else rest)]
-    command = _COMMANDS.get(rest[0], rest[0]) if rest else ""
-    if command not in flags:
+    typed = list(_COMMANDS.get(rest[0], rest[:1])) if rest else [""]
+    if (command := typed[0]) not in flags:
         return None
 
-    typed, unknown, changed = [command], [], [command, *rest[1:]] != list(words)
+    unknown, changed = [], [*typed, *rest[1:]] != list(words)
     for before, word in pairwise(rest):
         # A flag's value, or a file's name, may hold an = too.
         match = None if before in flags[command] or os.path.exists(word) else _HABIT.fullmatch(word)
@@ -78,6 +78,11 @@ def _instead(command: str, key: str, value: str, flags: Sequence[str]) -> list[s
         return [flag] if value.lower() == "true" else []
     if key == "time":
         return [flag, f"{60 * float(value):g}"] if re.fullmatch(r"\d*\.?\d+", value) else None  # It is in hours.
-    if key == "classes":
-        return [flag, *re.findall(r"[^\[\], ]+", value)]
+    items = re.findall(r"[^\[\](), ]+", value)
+    if key == "classes" or (key, command) == ("imgsz", "export"):
+        return [flag, *items]
+    if key == "imgsz" and items and all(item.isdecimal() for item in items):
+        return [flag, max(items, key=int)]
+    if key == "batch" and not value.isdecimal():  # -1, or a share of the memory
+        return None
     return None if key == "save" else [flag, "tensorrt" if value == "engine" else value]

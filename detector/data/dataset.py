@@ -263,9 +263,8 @@ def _map_classes(file: Path, content: Mapping[str, Any], sources: list[Dataset],
     if not renamed and not keep:
         return split
     # `keep` may give a class by its new name or by its old one.
-    if (
-        unknown := (renamed.keys() | keep - set(renamed.values())) - split.classes.keys()
-    ):  # Another split may have them.
+    named = renamed.keys() | (keep - set(renamed.values()))
+    if unknown := named - split.classes.keys():  # Another split may have them.
         known = {name for source in sources for name in source.classes()}
         for name in sorted(unknown - known):
             raise BadFile(file, f"no source has a class '{name}'. {suggest(name, known)}")

@@ -60,8 +60,8 @@ def export(
 ) -> Path:
     """Write the model, run the file against PyTorch, and only then move it to `out`.
 
-    `imgsz` is one side, or (height, width). `nms` puts suppression, at `conf`, inside the graph. A `conf` for each
-    class, as a mapping or a JSON file, also goes into the file's metadata.
+    `imgsz` is one side, or (height, width). `conf` is one threshold, or one for each class as a mapping or a JSON
+    file. It goes into the file's metadata, and `nms` also puts suppression at it inside the graph.
     """
     path = _destination(Path(out), format)
     _check_options(format, nms, half, int8, data)
@@ -75,8 +75,9 @@ def export(
     height, width = _sides(checkpoint.config.train.imgsz if imgsz is None else imgsz)
     cost = stage_costs(model, height, width)["total"]
     info = replace(checkpoint.info(model), imgsz=[width, height], fixed=fixed, nms=nms, **cost)
-    if isinstance(confidence, tuple):
-        info = replace(info, thresholds=dict(zip(info.classes, confidence, strict=True)))
+    if nms or confidence != USUAL_CONFIDENCE:
+        each = np.broadcast_to(confidence, len(info.classes)).tolist()
+        info = replace(info, thresholds=dict(zip(info.classes, each, strict=True)))
     pictures = _training_pictures(dataset) if dataset else []
 
     path.parent.mkdir(parents=True, exist_ok=True)

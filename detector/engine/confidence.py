@@ -6,19 +6,21 @@ from typing import Any
 
 import numpy as np
 
+from detector import log
 from detector.data.class_names import match_names
 from detector.errors import BadFile, UserError, abridge, blaming, suggest
-from detector.files import PathLike, one_or_many, read_json
+from detector.files import PathLike, read_json
 
 USUAL_CONFIDENCE = 0.25
 NEVER = 1.0  # No score is above it.
 
 Conf = float | Mapping[str, float] | PathLike  # one for all, one for each class by name, or a JSON file of those
 Confidence = float | tuple[float, ...]
+Classes = str | int | Iterable[str | int]  # names, or places in the model's list
 
 
 def resolve_confidence(conf: Conf, names: Sequence[str]) -> Confidence:
-    """A class that is given no threshold has the usual one. A threshold for a class that the model lacks is unused."""
+    """A class that is given no threshold has the usual one."""
     if isinstance(conf, str | os.PathLike):
         content = read_json(conf)
         if isinstance(content, dict) and isinstance(content.get("thresholds"), dict):  # from `evaluate --json`
@@ -34,14 +36,15 @@ def resolve_confidence(conf: Conf, names: Sequence[str]) -> Confidence:
     matches = match_names(list(map(str, conf)), names, {})
     if conf and not matches:
         raise UserError(f"None of the thresholds ({abridge(map(str, conf))}) is for one of the model's classes.")
+    if unused := [str(name) for name in conf if name not in matches]:
+        log.warning("The model has no class for these thresholds: %s", abridge(unused))
     by_name = {matches[name]: float(value) for name, value in conf.items() if name in matches}
     return tuple(by_name.get(name, USUAL_CONFIDENCE) for name in names)
 
 
-def only_classes(confidence: Confidence, wanted: str | Iterable[str | int], names: Sequence[str]) -> Confidence:
-    """`wanted` are names, or places in the model's list."""
+def only_classes(confidence: Confidence, wanted: Classes, names: Sequence[str]) -> Confidence:
     kept = np.zeros(len(names), bool)
-    for given in one_or_many(wanted):
+    for given in listed(wanted):
         if given in names:
             kept[names.index(given)] = True
         elif str(given).isdecimal() and int(given) < len(names):
@@ -49,6 +52,10 @@ def only_classes(confidence: Confidence, wanted: str | Iterable[str | int], name
         else:
             raise UserError(f"The model has no class '{given}'. {suggest(given, names)}")
     return tuple(np.where(kept, confidence, NEVER).tolist())
+
+
+def listed(classes: Classes) -> list[str | int]:
+    return list(classes) if isinstance(classes, Iterable) and not isinstance(classes, str) else [classes]
 
 
 def _is_share(value: Any) -> bool:

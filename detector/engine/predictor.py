@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from tqdm import tqdm
 
-from detector import registry
+from detector import log, registry
 from detector.data.images import Letterbox
 from detector.engine.checkpoint import load_checkpoint
-from detector.engine.confidence import USUAL_CONFIDENCE, Conf, only_classes, resolve_confidence
+from detector.engine.confidence import USUAL_CONFIDENCE, Classes, Conf, listed, only_classes, resolve_confidence
 from detector.engine.inference import infer
 from detector.engine.pictures import Picture, to_rgb
 from detector.engine.result import NamedDetections
@@ -30,8 +30,6 @@ from detector.text import one_line
 
 if TYPE_CHECKING:
     from detector.report.video import Frame
-
-Classes = str | Iterable[str | int] | None  # names, or places in the model's list
 
 _MOST_DECODED = 1 << 26  # pixels of the pictures that wait for one batch
 
@@ -53,7 +51,7 @@ class Predictor:
         if tile is not None and tile < SIZE_STEP:
             raise UserError(f"tile must be at least {SIZE_STEP} pixels; got {tile}.")
 
-    def __call__(self, source: Picture | list[Any], conf: Conf | None = None, classes: Classes = None) -> Any:
+    def __call__(self, source: Picture | list[Any], conf: Conf | None = None, classes: Classes | None = None) -> Any:
         """Detect objects in a file, a PIL image or an (H, W, 3) uint8 **RGB** array, or in a list of them.
 
         A folder, a glob, a video or a stream gives an iterator of results instead, as `stream` does. `conf` and
@@ -67,7 +65,7 @@ class Predictor:
         return self._results(list(map(self.read, source)), names, self.selecting(conf, classes))
 
     def stream(
-        self, source: Paths | int, conf: Conf | None = None, classes: Classes = None
+        self, source: Paths | int, conf: Conf | None = None, classes: Classes | None = None
     ) -> Iterator[NamedDetections]:
         """A result for each picture or frame of whatever `detector predict` takes, made as it is asked for."""
         sources = find_sources([str(source)] if isinstance(source, int) else one_or_many(source))
@@ -98,7 +96,7 @@ class Predictor:
         for index, frame in enumerate(frames):
             yield frame, replace(self._results([frame.image], [source.name], selection)[0], frame=index)
 
-    def selecting(self, conf: Conf | None = None, classes: Classes = None) -> Selection:
+    def selecting(self, conf: Conf | None = None, classes: Classes | None = None) -> Selection:
         """The model's own selection, or that for another `conf` or other `classes`."""
         confidence = self.selection.confidence if conf is None else resolve_confidence(conf, self.classes)
         wanted = self.wanted if classes is None else classes
@@ -168,7 +166,7 @@ def load(
     weights: PathLike,
     *,
     conf: Conf | None = None,
-    classes: Classes = None,
+    classes: Classes | None = None,
     iou: float = 0.7,
     max_det: int | None = None,
     imgsz: int | None = None,
@@ -193,10 +191,13 @@ def load(
     if batch is not None and batch < 1:
         raise UserError(f"batch must be at least 1; got {batch}.")
     runtime.at_once.most = runtime.at_once.most or batch
-    if conf is None:
-        conf = runtime.info.thresholds or USUAL_CONFIDENCE
-    predictor = Predictor(runtime, Selection(resolve_confidence(conf, runtime.info.classes), iou, max_det), imgsz, tile)
+    info = runtime.info
+    carried = resolve_confidence(info.thresholds or USUAL_CONFIDENCE, info.classes)
+    confidence = carried if conf is None else resolve_confidence(conf, info.classes)
+    if info.nms and info.thresholds and np.less(confidence, carried).any():
+        log.warning("This export suppresses in its graph, and finds nothing below the conf that it was made with.")
+    predictor = Predictor(runtime, Selection(confidence, iou, max_det), imgsz, tile)
     if classes is not None:
-        predictor.wanted = one_or_many(classes)
+        predictor.wanted = listed(classes)
         predictor.selecting()  # This refuses a name that the model lacks.
     return predictor

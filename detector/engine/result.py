@@ -1,15 +1,15 @@
 """What a loaded model gives back for one picture."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, overload
 
 import numpy as np
 
 from detector.data.images import encode_image, fitted_size, resize
+from detector.engine.confidence import Classes, listed
 from detector.engine.pictures import Picture, to_rgb
 from detector.errors import UserError, require
-from detector.files import one_or_many
 from detector.report.drawing import draw_boxes
 
 _NOTEBOOK_SIDE = 960
@@ -49,9 +49,11 @@ class NamedDetections:
         tracks = None if self.tracks is None else self.tracks[kept]
         return replace(self, **columns, names=[self.names[own] for own in kept], tracks=tracks)
 
-    def filter(self, classes: str | Iterable[str] | None = None, conf: float = 0) -> "NamedDetections":
-        """Those of the named classes that score above `conf`."""
-        wanted = True if classes is None else np.isin(self.names, one_or_many(classes))
+    def filter(self, classes: Classes | None = None, conf: float = 0) -> "NamedDetections":
+        """Those of the classes, given by name or by number, that score above `conf`."""
+        given = self.names if classes is None else listed(classes)
+        pairs = zip(self.names, self.classes.tolist(), strict=True)
+        wanted = np.array([name in given or number in given for name, number in pairs], bool)
         return self[wanted & (self.scores > conf)]
 
     def draw(self, image: Picture | None = None) -> np.ndarray:

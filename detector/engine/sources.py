@@ -12,8 +12,8 @@ from urllib.parse import unquote
 
 from detector.data.folders import list_files
 from detector.data.images import SUFFIXES
-from detector.errors import BadFile, UserError, suggest
-from detector.files import PathLike
+from detector.errors import BadFile, UserError, abridge, suggest
+from detector.files import PathLike, free_name
 
 T = TypeVar("T")
 
@@ -51,8 +51,8 @@ def holds_many(given: PathLike) -> bool:
     return bool(_URL.match(text)) or glob.escape(text) != text
 
 
-def find_sources(given: Sequence[PathLike], skip: Path | None = None) -> list[Source]:
-    """Files under the folder `skip`, where results go, are not picked up from folders and globs."""
+def find_sources(given: Sequence[PathLike], skip: Sequence[Path] = ()) -> list[Source]:
+    """Files under the folders `skip`, which hold results, are not picked up from a wider folder or a glob."""
     files, urls, cameras, suffixes = [], [], [], SUFFIXES | VIDEO_SUFFIXES
     for text in map(str, given):
         if _URL.match(text):
@@ -62,15 +62,16 @@ def find_sources(given: Sequence[PathLike], skip: Path | None = None) -> list[So
         elif text.isdecimal() and not os.path.exists(text):
             cameras.append(Source(int(text), f"camera-{text}"))
         else:
-            found = list_files(text, suffixes, recursive=True) or sorted(glob.glob(text, recursive=True))
+            found = list_files(text, suffixes, recursive=True) or glob.glob(text, recursive=True)
             found = [file for file in found if Path(file).suffix.lower() in suffixes and not os.path.isdir(file)]
             if not found:
                 raise BadFile(text, "holds no images or videos" if os.path.isdir(text) else "no such file or folder")
-            if skip and not Path(text).resolve().is_relative_to(skip.resolve()):
-                found = [file for file in found if not Path(file).resolve().is_relative_to(skip.resolve())]
-            files += found
+            results = {folder.resolve() for folder in skip if not Path(text).resolve().is_relative_to(folder.resolve())}
+            files += sorted((file for file in found if results.isdisjoint(Path(file).resolve().parents)), key=by_number)
     if not files and not urls and not cameras:
-        raise BadFile(skip or "", "holds all the pictures being read; choose another --out")
+        raise UserError(
+            f"All the pictures found are where results go: {abridge(map(str, skip))}. Choose another --out."
+        )
     files = list(dict.fromkeys(map(os.path.abspath, files)))
     uses = Counter(map(os.path.basename, files))
     repeated = [file for file in files if uses[os.path.basename(file)] > 1]
@@ -80,6 +81,11 @@ def find_sources(given: Sequence[PathLike], skip: Path | None = None) -> list[So
     return [*map(Source, files, names), *_streams(dict.fromkeys(urls), set(names)), *cameras]
 
 
+def by_number(file: str) -> list[str]:
+    """Puts 2.jpg before 10.jpg, as a video's frames come."""
+    return [*re.sub(r"\d+", lambda digits: digits[0].zfill(20), file).split(os.sep), file]
+
+
 def _streams(urls: Iterable[str], taken: set[str]) -> Iterator[Source]:
     """A name that is taken gets a number."""
     for url in urls:
@@ -87,11 +93,7 @@ def _streams(urls: Iterable[str], taken: set[str]) -> Iterator[Source]:
         scheme = scheme.lower()
         if scheme not in STREAM_SCHEMES:
             raise UserError(f"A source cannot start with {scheme}://. {suggest(scheme, STREAM_SCHEMES)}")
-        name = first = _stream_name(scheme, rest)
-        number = 1
-        while name in taken:
-            number += 1
-            name = f"{Path(first).stem}-{number}{Path(first).suffix}"
+        name = free_name(*os.path.splitext(_stream_name(scheme, rest)), taken.__contains__)
         taken.add(name)
         yield Source(f"{scheme}://{rest}", name)
 

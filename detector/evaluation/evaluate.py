@@ -98,6 +98,9 @@ def evaluate(
 def _thresholds(scores: Scores, precision: float | None, recall: float | None) -> Facts:
     """`thresholds` holds those for the aim, if there is one, and is what `conf` reads."""
     points = {"best F1": choose_thresholds(scores.curves)}
+    unfound = [name for name, curve in scores.curves.items() if len(curve.score) and name not in points["best F1"]]
+    if unfound:
+        scores.notes.append(f"No detection of these is right, so they are given no threshold: {abridge(unfound)}.")
     if precision is not None or recall is not None:
         aim = f"recall {recall:g}" if precision is None else f"precision {precision:g}"
         points[aim] = choose_thresholds(scores.curves, precision, recall)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from detector.metrics.matching import Pairs, best_pairs, overlapping_pairs, regions_per_class, run_starts
+from detector.metrics.matching import Pairs, overlapping_pairs, regions_per_class, run_starts
 from detector.records import Boxes, Detections, Kind, Split, rows, stack
 
 KINDS = ("missing", "wrong_class", "misplaced", "spurious")
@@ -86,9 +86,10 @@ def _doubt_labels(
 
 def _strongest(pairs: Pairs, strength: np.ndarray, boxes: Boxes) -> tuple[np.ndarray, np.ndarray]:
     """For each label, the highest strength among its pairs and the detection that has it, or else 0 and −1."""
-    best = best_pairs(Pairs(pairs.truth, pairs.detection, strength))
+    order = np.lexsort((-strength, pairs.truth))
+    best = order[run_starts(pairs.truth[order])]
     values, detections = np.zeros(len(boxes.image)), np.full(len(boxes.image), -1)
-    values[best.detection], detections[best.detection] = best.overlap, best.truth
+    values[pairs.truth[best]], detections[pairs.truth[best]] = strength[best], pairs.detection[best]
     return values, detections
 
 

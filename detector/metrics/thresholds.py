@@ -11,12 +11,12 @@ from detector.metrics.curves import Curve
 def choose_thresholds(
     curves: Mapping[str, Curve], precision: float | None = None, recall: float | None = None
 ) -> dict[str, dict[str, Any]]:
-    """For each class with detections, a `confidence` and the `precision`, `recall` and `f1` that it gives.
+    """For each class that is ever found, a `confidence` and the `precision`, `recall` and `f1` that it gives.
 
     That is the most recall at the given `precision`, or the most precision at the given `recall`, or else the best F1.
     Where the aim is not `reached`, the threshold is the one that comes nearest.
     """
-    return {name: _choose(curve, precision, recall) for name, curve in curves.items() if len(curve.score)}
+    return {name: _choose(curve, precision, recall) for name, curve in curves.items() if curve.true_positives.any()}
 
 
 def _choose(curve: Curve, least_precision: float | None, least_recall: float | None) -> dict[str, Any]:

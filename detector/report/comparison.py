@@ -8,7 +8,7 @@ from detector.files import write_text
 from detector.report.colours import PALETTE
 from detector.report.figures import short
 from detector.report.plots import for_print, new_figure, save_for_print
-from detector.report.tables import Rows, markdown_text, to_csv, to_latex, to_markdown, to_text
+from detector.report.tables import Rows, markdown_text, to_latex, to_markdown, to_text, write_csv
 
 PICTURES = "differences.png"
 
@@ -41,7 +41,7 @@ def write_comparison(out: Path, subject: str, device: str, figures: Figures, his
     notes = [_METHOD.format(device=device)]
     notes += [f"Note on {name}: {note}" for name, own in figures.items() for note in own["notes"]]
     for name, table in tables.items():
-        write_text(out / f"{name}.csv", "\ufeff" + to_csv(table))
+        write_csv(out / f"{name}.csv", table)
     write_text(out / "comparison.tex", "\n".join(map(to_latex, tables.values())))
 
     colours = dict(zip(figures, PALETTE, strict=False))

@@ -18,7 +18,7 @@ from detector.records import Detections, Kind, Split, rows
 from detector.report import svg
 from detector.report.figures import plot_by_class, plot_confusion
 from detector.report.plots import for_print
-from detector.report.tables import Rows, to_csv, to_text
+from detector.report.tables import Rows, to_text, write_csv
 
 Figures = Mapping[str, Any]
 
@@ -117,7 +117,7 @@ def write_report(
         ]
     write_json(out / "thresholds.json", figures["thresholds"])
     for name, table in tables.items():
-        write_text(out / f"{name}.csv", "\ufeff" + to_csv(table))  # without the mark, Excel misreads other scripts
+        write_csv(out / f"{name}.csv", table)
 
     present, confident = np.flatnonzero(matrix.any(0) | matrix.any(1)), rows(detections, detections.score >= confidence)
     present = present if len(present) else np.array([len(names) - 1])

@@ -7,6 +7,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from detector.files import PathLike, write_text
 from detector.text import one_line
 
 Rows = Sequence[Mapping[str, Any]]
@@ -57,6 +58,10 @@ def to_csv(rows: Rows, first: Sequence[str] = ()) -> str:
     lines: list[list[Any]] = [header, *([row.get(key) for key in header] for row in rows)]
     csv.writer(text, lineterminator="\n").writerows([inert(value) for value in line] for line in lines)
     return text.getvalue()
+
+
+def write_csv(path: PathLike, rows: Rows) -> None:
+    write_text(path, "\ufeff" + to_csv(rows))  # Without the mark, Excel misreads other scripts.
 
 
 def markdown_text(text: str) -> str:

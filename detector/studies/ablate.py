@@ -20,7 +20,7 @@ from detector.data.dataset import Dataset
 from detector.engine.checkpoint import load_checkpoint
 from detector.engine.checkpoint.migrations import migrate_config
 from detector.errors import BadFile, UserError, abridge
-from detector.files import Paths, one_or_many, read_bytes, read_yaml, write_json, write_text
+from detector.files import Paths, one_or_many, read_bytes, read_json, read_yaml, write_json, write_text
 from detector.hardware import choose_device
 from detector.registry import LOADED_PLUGINS, PLUGIN_CODE
 from detector.report.study import write_study
@@ -52,19 +52,18 @@ def ablate(
     name = Path(os.path.abspath(one_or_many(data)[0])).stem
     if name in study.datasets:
         raise UserError(f"The study has a further dataset called '{name}', as --data is. Rename it.")
-    is_own = any((out / slug(name)).glob("*/seed*/plan.yaml")) or (
-        (out / FORMAT_FILE).exists() and not any(out.glob("*/*/seed*"))
-    )
+    begun_on = read_json(out / FORMAT_FILE).get("data") if (out / FORMAT_FILE).exists() else None
+    is_own = begun_on == name or any((out / slug(name)).glob("*/seed*/plan.yaml"))
     if any(out.glob("results.*")) and not is_own:
         raise BadFile(out, f"holds results that are not of a study on '{name}'. Choose another --out.")
     datasets = {title: Dataset(path) for title, path in {name: data, **study.datasets}.items()}
     planned = {title: plan_runs(study, title, own, out, seeds, overrides, weights) for title, own in datasets.items()}
     runs = [run for own in planned.values() for run in own]
     devices = _devices(device or (runs[0].config.train.device if runs else "cpu"))
-    outside = outside_results(study, datasets[name], planned[name])  # first, so that a bad file shows before training
+    outside = outside_results(study, datasets[name], planned[name], out)  # first, so that a bad file shows early
     with claim(out):
         format = study_format(out)
-        write_json(out / FORMAT_FILE, {"format": format})
+        write_json(out / FORMAT_FILE, {"format": format, "data": name})
         for run in runs:
             _record_plan(run, format, overwrite)
         _complete(deque(run for run in runs if not run.scores.exists()), devices, study.protocol)

@@ -39,9 +39,13 @@ def compare(
     """Each of `runs` is a run's folder, whose best.pt is scored, or a model's file. Returns the tables as text."""
     if not 2 <= len(set(map(Path.resolve, runs))) == len(runs) <= len(PALETTE):
         raise UserError(f"Give from 2 to {len(PALETTE)} different runs to compare.")
+    if missing := [run for run in runs if not run.exists()]:
+        raise BadFile(missing[0], "no such file or folder")
     named = dict(zip(short_names(runs), runs, strict=True))
     weights = {name: run / "best.pt" if (run / "best.pt").exists() else run for name, run in named.items()}
     folders = {name: run if run.is_dir() else run.parent for name, run in named.items()}
+    if (out / "run.json").exists():
+        raise BadFile(out, "is a run's folder, which has curves of its own. Choose another --out.")
     histories = {name: _history(own / "metrics.csv") for name, own in folders.items() if (own / "metrics.csv").exists()}
     dataset = Dataset(data or recorded_data(next(iter(folders.values()))))
     models = {name: Model(dataset, file, split, **predictor_options) for name, file in weights.items()}

@@ -1,12 +1,14 @@
 """A study's figures on one dataset: its runs', other programs', and the draws that a bootstrap needs."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-from detector.data.dataset import Dataset
+from detector.data.dataset import Dataset, refuse_writing_into
 from detector.data.splits import scoring_split
+from detector.engine.checkpoint import load_checkpoint
 from detector.engine.predictor import load
 from detector.errors import UserError
 from detector.evaluation.detect_split import latency_ms
@@ -20,13 +22,16 @@ from detector.studies.study import Run, Study
 
 Draws = dict[str, list[float | None]]  # each figure on each draw of the images
 
+_NEARLY_ALL = 0.95
 
-def outside_results(study: Study, dataset: Dataset, runs: Sequence[Run]) -> dict[str, Seeds]:
+
+def outside_results(study: Study, dataset: Dataset, runs: Sequence[Run], out: Path) -> dict[str, Seeds]:
     """The variants that are other programs' detections, scored on the images that the `runs` will be."""
     results: dict[str, Seeds] = {}
     for title, variant in study.variants.items():
         for seed, file in enumerate(variant.detections):
             subject = ResultsFile(dataset, file, runs[0].split if runs else study.split)
+            refuse_writing_into(out, [subject.split])
             if runs and subject.split.images.file.tolist() != runs[0].scored_files:
                 raise UserError(f"'{title}' would be scored on other images than the trained variants. Give a `split`.")
             found = subject.detect()[0]
@@ -42,7 +47,9 @@ def gather_results(study: Study, runs: Sequence[Run], outside: dict[str, Seeds],
     results = {title: outside.get(title, {}) for title in study.variants if title in planned}
     finished = [run for run in runs if run.scores.exists()]
     for run in finished:
-        results[run.variant][run.config.train.seed] = read_json(run.scores) | {"latency_ms": _latency(run, device)}
+        figures = read_json(run.scores) | {"latency_ms": _latency(run, device)}
+        figures["notes"] += _notes_on_start(run)
+        results[run.variant][run.config.train.seed] = figures
 
     baseline, *others = results
     unpaired = [title for title in others if len(results[title].keys() & results[baseline].keys()) < 2]
@@ -51,6 +58,17 @@ def gather_results(study: Study, runs: Sequence[Run], outside: dict[str, Seeds],
         if unpaired and run.variant in (baseline, *unpaired):
             results[run.variant][run.config.train.seed]["draws"] = _draws_of_run(study, run, device)
     return results
+
+
+def _notes_on_start(run: Run) -> list[str]:
+    """A variant that few of the starting weights fit must not pass for a pretrained one."""
+    last = run.folder / "run/last.pt"
+    if not run.weights or not last.exists():
+        return []
+    start, own = load_checkpoint(run.weights).weights, load_checkpoint(last).weights
+    fitting = sum(tensor.numel() for name, tensor in own.items() if name in start and start[name].shape == tensor.shape)
+    share = fitting / sum(tensor.numel() for tensor in own.values())
+    return [f"'{run.variant}' has {share:.0%} of its weights from {run.weights.name}."] if share < _NEARLY_ALL else []
 
 
 def _latency(run: Run, device: str) -> float | None:

@@ -145,7 +145,11 @@ def _check_data(study: Study, dataset: Dataset, config: Config, past: Past, out:
     if not len(scored.boxes.image):
         raise BadFile(dataset.path, f"the split '{name}' has no labels to score")
     score(scored, Detections.of(), study.protocol)
-    keys: tuple[object, ...] = (name, scored.names, image_keys(scored.images.file).stamps.tolist())
+    images = image_keys(scored.images.file)
+    if seen := scored.images.file[images.among(past.trained_on)].tolist():
+        advice = "A score on them would mean nothing, so take them out, or give the study another `split`."
+        raise UserError(f"--weights was trained on {len(seen):,} images of '{name}', such as {seen[0]}. {advice}")
+    keys: tuple[object, ...] = (name, scored.names, images.stamps.tolist())
     if (caps := (kept_per_image(scored), scored_per_class(scored))) != (USUAL_KEPT, OFFICIAL_MAX_DET):
         keys += caps
     return _Checked(data.fingerprint(), name, digest(keys, scored), scored.images.file.tolist())

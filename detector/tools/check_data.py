@@ -48,6 +48,10 @@ def check_data(
             problems.append(Problem("error", "unreadable split", file, 0, f"'{name}': {error}"))
     classes = dataset.classes()
     splits = {name: split.with_classes(classes) for name, split in splits.items()}
+    if model:
+        from detector.evaluation.detect_split import match_classes  # This needs torch.
+
+        match_classes(model.classes, list(classes))  # A model of other classes is refused before anything is written.
     if out:
         refuse_writing_into(out, list(splits.values()))
     names = [*_FILES, *_SUSPECT_FILES] if model else _FILES

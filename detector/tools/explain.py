@@ -14,12 +14,13 @@ from detector.engine.gradcam import find_layer, grad_cam
 from detector.engine.runtimes import is_exported
 from detector.engine.selection import Selection
 from detector.engine.sources import Source
-from detector.errors import BadFile, blaming
+from detector.errors import BadFile, UserError, blaming
 from detector.files import short_names, write_bytes
 from detector.hardware import choose_device
 from detector.outputs import check_outputs
 from detector.report.drawing import PANEL_SIDE, grid, panel
 from detector.schema import check_imgsz
+from detector.tools.predict_outputs import refuse_writing_among
 from detector.traps import naming_view_errors
 
 _OPACITY = 0.6
@@ -41,7 +42,8 @@ class _Explainer:
             find_layer(self.model, layer)
             self.selection = Selection(only_classes(confidence, classes, self.names) if classes else confidence)
 
-    def __call__(self, file: str, pooled: bool) -> np.ndarray:
+    def __call__(self, file: str, pooled: bool) -> tuple[np.ndarray, bool]:
+        """The heat map, and whether anything was detected."""
         image = read_image(file, self.pixel_range)
         size = np.array(image.shape[1::-1])
         heat, found = grad_cam(self.model, self.layer, image, Letterbox.plan(size, self.imgsz), self.selection, pooled)
@@ -49,7 +51,8 @@ class _Explainer:
         colours = cv2.applyColorMap(cv2.resize((255 * heat).astype(np.uint8), shown.tolist()), cv2.COLORMAP_INFERNO)
         grey = cv2.cvtColor(cv2.cvtColor(resize(image, shown), cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
         blend = cv2.addWeighted(grey, 1 - _OPACITY, cv2.cvtColor(colours, cv2.COLOR_BGR2RGB), _OPACITY, 0)
-        return panel(blend, found.with_boxes(found.xyxy * np.tile(shown / size, 2)), self.names)
+        boxes = found.with_boxes(found.xyxy * np.tile(shown / size, 2))
+        return panel(blend, boxes, self.names), len(found.score) > 0
 
 
 @naming_view_errors()
@@ -69,16 +72,26 @@ def explain(
     if videos := [source.name for source in sources if source.is_video]:
         raise BadFile(videos[0], "is a video, and `explain` takes pictures")
     files = [str(source.place) for source in sources]
-    if out.resolve() in {Path(file).parent.resolve() for file in files}:
-        raise BadFile(out, "holds the pictures being read; choose another --out")
+    refuse_writing_among(out, files)
     paths = [out / f"{source.name}.png" for source in sources]
     check_outputs(paths, [*files, *weights], overwrite)
     explainers = [_Explainer(file, layer, conf, classes, imgsz, device) for file in weights]
     threshold = f"conf {conf:g}" if isinstance(conf, float) else "conf by class"
+    failures = 0
     for source, file, path in zip(sources, files, paths, strict=True):
-        image = read_image(file, explainers[0].pixel_range)
+        try:
+            image = read_image(file, explainers[0].pixel_range)
+        except BadFile as error:
+            log.error("%s", error)
+            failures += 1
+            continue
         row = [(source.name, resize(image, fitted_size(np.array(image.shape[1::-1]), PANEL_SIDE)))]
         for name, explainer in zip(short_names(weights), explainers, strict=True):
-            row.append((f"{name}: {layer}, {threshold}", explainer(file, pooled)))
+            picture, has_detections = explainer(file, pooled)
+            row.append(
+                (f"{name}: {layer}, {threshold if has_detections else f'best guess, below {threshold}'}", picture)
+            )
         write_bytes(path, encode_image(grid([row]), ".png"))
-    log.info("Wrote %s heat maps to %s", f"{len(paths):,}", out)
+    log.info("Wrote %s heat maps to %s", f"{len(paths) - failures:,}", out)
+    if failures:
+        raise UserError(f"{failures} of {len(sources)} sources failed; the others were processed.")

@@ -9,14 +9,14 @@ from xml.etree import ElementTree
 import numpy as np
 import yaml
 
-from detector.data.images import encode_image
+from detector.data.images import encode_image, read_header
 from detector.engine.result import NamedDetections
 from detector.engine.sources import Source
 from detector.errors import BadFile
-from detector.files import read_bytes, write_json, write_text
+from detector.files import free_name, is_used, read_bytes, write_json, write_text
 from detector.records import areas
 from detector.report.colours import class_colour
-from detector.report.tables import to_csv
+from detector.report.tables import write_csv
 from detector.text import one_line
 
 FORMATS = ("yolo", "voc", "coco")
@@ -37,8 +37,10 @@ class _Labelled(NamedTuple):
 
 def refuse_existing_labels(out: Path) -> None:
     """Labels may have been corrected since they were saved, so not even --overwrite replaces them."""
-    if out.exists() and (not out.is_dir() or any(not entry.name.startswith(".") for entry in out.iterdir())):
-        raise BadFile(out, "is not empty, and labels are only ever saved into a new folder. Choose another --out.")
+    if is_used(out):
+        raise BadFile(
+            out, "is not empty, and labels and crops are only ever saved into a new folder. Choose another --out."
+        )
 
 
 class Labeller:
@@ -55,9 +57,12 @@ class Labeller:
     def add(self, source: Source, result: NamedDetections, every_score: np.ndarray) -> None:
         """`every_score` includes the detections that were too unsure to become labels."""
         assert result.image is not None
-        is_frame = result.frame is not None
-        file = Path(unused_stem(result, self.stems) + (".jpg" if is_frame else Path(source.name).suffix))
-        content = encode_image(result.image) if is_frame else read_bytes(str(source.place))
+        # Some labelling tools ignore EXIF, so a picture that lies on its side in its file is saved upright.
+        if result.frame is None and read_header(str(source.place)).orientation == 1:
+            suffix, content = Path(source.name).suffix.lower(), read_bytes(str(source.place))
+        else:
+            suffix, content = ".jpg", encode_image(result.image)
+        file = Path(unused_stem(result, self.stems) + suffix)
         for format, root in self.roots.items():
             _write_new(root / _IMAGE_FOLDERS[format] / file, content)
         visible = result[areas(result.boxes) > 0]  # A box may lie wholly in the padding.
@@ -76,7 +81,7 @@ class Labeller:
             {"image": own.file.name, "doubt": round(own.doubt, 3), "labels": len(own.boxes), "source": own.source}
             for own in sorted(self.pictures, key=lambda own: -own.doubt)
         ]
-        write_text(self.out / DOUBTS, "\ufeff" + to_csv(table))
+        write_csv(self.out / DOUBTS, table)
 
     def _write_yolo(self, out: Path) -> None:
         for own in self.pictures:
@@ -129,11 +134,8 @@ class Labeller:
 def unused_stem(result: NamedDetections, taken: set[str]) -> str:
     """A name for the picture's files that no other has, whatever its suffix, folder or letter case."""
     plain = "_".join(one_line(os.path.splitext(result.source)[0]).replace("\\", "/").split("/")).strip().lstrip("#.")
-    stem = first = (plain or "image") + ("" if result.frame is None else f"-{result.frame:06}")
-    number = 1
-    while stem.casefold() in taken or stem.casefold() == "classes":  # classes.txt holds the names.
-        number += 1
-        stem = f"{first}-{number}"
+    first = (plain or "image") + ("" if result.frame is None else f"-{result.frame:06}")
+    stem = free_name(first, "", lambda own: own.casefold() in taken or own.casefold() == "classes")  # for classes.txt
     taken.add(stem.casefold())
     return stem
 

@@ -16,15 +16,15 @@ from detector.data.images import encode_image
 from detector.engine.confidence import NEVER
 from detector.engine.predictor import Predictor
 from detector.engine.result import NamedDetections
-from detector.engine.sources import Source
-from detector.errors import BadFile, UserError, abridge
+from detector.engine.sources import Source, by_number
+from detector.errors import BadFile, UserError, abridge, check_name
 from detector.files import numbered_folder, write_bytes, write_text
 from detector.outputs import check_outputs
-from detector.report.tables import to_csv, to_text
+from detector.report.tables import to_text, write_csv
 from detector.text import one_line
 from detector.tools.crops import Cropper
 from detector.tools.labelling import DOUBTS, FORMATS, LOWEST_DOUBTFUL, Labeller, refuse_existing_labels
-from detector.tools.predict_outputs import drawing_paths, writing_json
+from detector.tools.predict_outputs import drawing_paths, mot_paths, refuse_writing_among, writing_json
 from detector.tools.tracking import LOWEST_TRACKED, Tracking, Zones
 
 _COUNTS = "counts.csv"
@@ -40,29 +40,34 @@ def predict(
     overwrite: bool = False,
 ) -> None:
     """With `zones`, even empty ones, objects are tracked. A broken source is reported, and the rest go on."""
+    for what in save:
+        check_name("thing to save", what, ("pictures", "crops", *FORMATS))
     files = [str(source.place) for source in sources if source.is_file]
     formats = [format for format in FORMATS if format in save]
     if zones is not None:
         zones.check()
-    if out and out.resolve() in {Path(file).parent.resolve() for file in files}:
-        raise BadFile(out, "holds the pictures being read; choose another --out")
-    if out and formats:
-        refuse_existing_labels(out)
+        # A folder's frames must come together and in order, and a shell's glob puts 10.jpg before 2.jpg.
+        sources = sorted(sources, key=lambda own: (Path(str(own.place)).parent, by_number(str(own.place))))
     check_outputs([json_file], files, overwrite)
     lists_each = not (out or json_file)
-    if not out and (save or zones is not None or not json_file):
+    if out:
+        refuse_writing_among(out, files)
+    elif save or zones is not None or not json_file:
+        refuse_writing_among(Path("runs/predict"), [])
         out = numbered_folder("predict")
+    if out and formats:
+        refuse_existing_labels(out)
 
     job = _Job(predictor, zones, lists_each)
     outputs = [json_file]
     if out and ("pictures" in save or not save):
         job.drawn = drawing_paths(out / "pictures" if formats else out, sources, overwrite)
     if out and zones is not None:
-        job.mot_files = _mot_files(out / "tracks" if formats else out, sources)
+        job.mot_files = mot_paths(out / "tracks" if formats else out, sources)
         outputs += [*dict.fromkeys(job.mot_files.values()), out / _COUNTS]
     if out and "crops" in save:
+        refuse_existing_labels(out / "crops")
         job.cropper = Cropper(out / "crops")
-        outputs.append(out / "crops")
     check_outputs([*outputs, *job.drawn.values()], files, overwrite)
 
     with ExitStack() as stack:
@@ -171,7 +176,7 @@ class _Job:
 
     def write_counts(self, path: Path) -> None:
         if self.counted:
-            write_text(path, "\ufeff" + to_csv(self.counted))
+            write_csv(path, self.counted)
             log.info("%s", to_text(self.counted))
 
     def _fail(self, error: BadFile) -> None:
@@ -182,18 +187,6 @@ class _Job:
 def _draw(result: NamedDetections, tracking: Tracking | None, image: np.ndarray | None) -> np.ndarray:
     drawn = result.draw(image)
     return tracking.draw_zones(drawn) if tracking else drawn
-
-
-def _mot_files(out: Path, sources: Sequence[Source]) -> dict[Source, Path]:
-    """One for each video, and one for each run of pictures from the same folder. A name that is taken gets a number."""
-    paths, uses = dict[Source, Path](), Counter[str]()
-    ordered = sorted(sources, key=lambda source: source.is_video)
-    for place, group in groupby(ordered, lambda own: own if own.is_video else Path(str(own.place)).parent):
-        name = Path(place.name).stem if isinstance(place, Source) else place.name
-        uses[name.casefold()] += 1
-        number = uses[name.casefold()]
-        paths |= dict.fromkeys(group, out / (f"{name}.txt" if number == 1 else f"{name} ({number}).txt"))
-    return paths
 
 
 def _tally(counts: Counter[str]) -> str:

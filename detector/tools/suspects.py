@@ -13,7 +13,7 @@ from detector.files import write_text
 from detector.metrics.suspects import KINDS, rank_suspects
 from detector.records import Split
 from detector.report.suspects import suspects_page
-from detector.report.tables import to_csv
+from detector.report.tables import write_csv
 
 Suspect = dict[str, Any]
 
@@ -47,4 +47,4 @@ def write_suspects(page: Path, table: Path, split: Split, suspects: list[Suspect
         row = {key: suspect[key] for key in ("kind", "doubt", "image", "label_file", "line", "class")}
         row |= dict(zip(("x1", "y1", "x2", "y2"), suspect["box"], strict=True))
         listed.append(row | {f"model's {key}": (suspect["model"] or {}).get(key) for key in ("class", "score")})
-    write_text(table, "\ufeff" + to_csv(listed))
+    write_csv(table, listed)

@@ -1,7 +1,7 @@
 """Following objects through a video, by the ByteTrack of the `trackers` package, and counting them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -50,20 +50,25 @@ class Tracking:
         self.tracker = trackers.ByteTrackTracker(lost_track_buffer=_LOST_SECONDS * _USUAL_FPS, frame_rate=fps)
         settings = {"minimum_crossing_threshold": 2, "max_absent_frames": max(round(_LOST_SECONDS * fps), 2) + 1}
         ends = [(supervision.Point(*own[:2]), supervision.Point(*own[2:])) for own in zones.lines]
-        self.lines = [supervision.LineZone(start, end, **settings) for start, end in ends]
-        self.regions = [supervision.PolygonZone(_polygon(own), [supervision.Position.CENTER]) for own in zones.regions]
+        # Each zone has beside it the tracks that it has counted: a line in one direction and in the other.
+        self.lines = [(supervision.LineZone(start, end, **settings), list[int](), list[int]()) for start, end in ends]
+        centre = [supervision.Position.CENTER]
+        self.regions = [(supervision.PolygonZone(_polygon(own), centre), set[int]()) for own in zones.regions]
         self.outlines = [np.reshape(own, (2, 2)) for own in zones.lines] + list(map(_polygon, zones.regions))
 
         self.sightings: dict[int, Counter[str]] = defaultdict(Counter)  # by track
-        self.events: dict[str, list[int]] = {}  # the tracks behind each count
-        for number, line in enumerate(zones.lines, 1):
-            self.events |= {f"crossed line {number} {way}": [] for way in _ways(line)}
-        self.events |= {f"entered region {number}": [] for number in range(1, len(zones.regions) + 1)}
+        self.events: dict[str, Collection[int]] = {}  # the same tracks, by the name of their count
+        for number, (line, (_, inwards, outwards)) in enumerate(zip(zones.lines, self.lines, strict=True), 1):
+            way_in, way_out = _ways(line)
+            self.events |= {f"crossed line {number} {way_in}": inwards, f"crossed line {number} {way_out}": outwards}
+        self.events |= {f"entered region {number}": tracks for number, (_, tracks) in enumerate(self.regions, 1)}
         self.mot_lines: list[str] = []
         self.frames = 0
 
     def update(self, found: NamedDetections, is_sure: np.ndarray) -> NamedDetections:
         """Of the next frame's detections, those that are sure and belong to a track. A track's first has no id yet."""
+        if not self.frames and found.image is not None:
+            self._check_zones(*found.image.shape[:2])
         self.frames += 1
         detections = found.to_supervision()
         detections.data["row"] = np.arange(len(found))
@@ -87,11 +92,17 @@ class Tracking:
     def _note_events(self, tracked: Any) -> None:
         # The middle of a box must clear a line, or an object that stands on it would cross with every wobble.
         middles = replace(tracked, xyxy=scale_about_centre(torch.from_numpy(tracked.xyxy), _MIDDLE).numpy())
-        masks = [mask for line in self.lines for mask in line.trigger(middles)]
-        for tracks, mask in zip(self.events.values(), masks, strict=False):
-            tracks += tracked.tracker_id[mask].tolist()
-        for tracks, region in zip(list(self.events.values())[len(masks) :], self.regions, strict=True):
-            tracks += [track for track in tracked.tracker_id[region.trigger(tracked)].tolist() if track not in tracks]
+        for line, inwards, outwards in self.lines:
+            went_in, went_out = line.trigger(middles)
+            inwards += tracked.tracker_id[went_in].tolist()
+            outwards += tracked.tracker_id[went_out].tolist()
+        for region, entered in self.regions:
+            entered.update(tracked.tracker_id[region.trigger(tracked)].tolist())
+
+    def _check_zones(self, height: int, width: int) -> None:
+        for outline in self.outlines:
+            if (outline.min(0) >= (width, height)).any() or (outline.max(0) < 0).any():
+                raise UserError(f"A --line or --region lies outside the picture, which is {width}×{height} pixels.")
 
     def counts(self) -> dict[str, Counter[str]]:
         """For each thing that is counted, how many of each class."""

@@ -19,7 +19,7 @@ from detector.config import config_to_yaml
 from detector.engine.checkpoint import Checkpoint
 from detector.engine.checkpoint.migrations import FORMAT
 from detector.errors import BadFile, UserError
-from detector.files import PathLike, read_json, write_bytes, write_json, write_text
+from detector.files import PathLike, is_used, read_json, write_bytes, write_json, write_text
 from detector.report.tables import columns, to_csv
 from detector.text import one_line
 from detector.training.history import CsvRow
@@ -36,7 +36,7 @@ def recorded_data(path: Path) -> PathLike | list[PathLike]:
 
 def refuse_used(path: PathLike) -> None:
     path = Path(path)
-    if path.exists() and (not path.is_dir() or any(not entry.name.startswith(".") for entry in path.iterdir())):
+    if is_used(path):
         resume = f", or go on with that run by --resume {path}" if (path / "last.pt").exists() else ""
         raise BadFile(path, f"is not empty, and a run never overwrites anything. Choose another --out{resume}.")
 

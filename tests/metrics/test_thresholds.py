@@ -28,3 +28,7 @@ def test_thresholds_against_trying_each(seed, aim):
     assert point["reached"] == bool(meeting) and point[merit] == pytest.approx(
         max(own[merit] for own in meeting or every)
     )
+
+
+def test_a_class_that_is_never_found_has_no_threshold():
+    assert choose_thresholds({"a": Curve.of(np.array([0.01, 0.004]), np.zeros(2, bool), 3)}) == {}

@@ -177,14 +177,33 @@ def test_rescoring_decodes_only_the_images_that_are_scored(ablate, tmp_path, mon
 
 
 def test_every_variant_starts_from_the_weights_with_fine_tunings_defaults(ablate, trained, tmp_path):
-    study = "recipe: default\nvariants: {a: {}, b: {overrides: [model.backbone.p4.attention=se]}}"
-    assert ablate(study, "--weights", trained[0], "finetune.rate=0.001", "train.epochs=1")[0] == 0
+    study = "recipe: default\nvariants: {a: {}, b: {overrides: [model.backbone.p5.down=ghost_conv]}}"
+    code, text = ablate(study, "--weights", trained[0], "finetune.rate=0.001", "train.epochs=1")
+    assert code == 0 and text.count("of its weights from") == 1 and "'b' has" in text
     start = load_checkpoint(trained[0]).weights["backbone.p3.down.conv.weight"]
     for variant in "ab":
         last = load_checkpoint(tmp_path / f"out/data/{variant}/seed0/run/last.pt")
         assert (last.weights["backbone.p3.down.conv.weight"] - start).abs().max() < 0.01
         assert last.config.schedule.sizes == [1.0] and last.config.train.imgsz == 64
     assert "other starting weights" in ablate(study, "finetune.rate=0.001", "train.epochs=1")[1]
+
+
+def test_images_that_the_weights_were_trained_on_are_not_scored(ablate, trained, tmp_path):
+    shutil.copy(next((trained[1] / "images/train").iterdir()), next((tmp_path / "data/images/val").iterdir()))
+    code, text = ablate(ONE, "--weights", trained[0])
+    assert code == 2 and "trained on 1 images" in text
+
+
+def test_a_study_of_detections_alone_guards_its_output(ablate, cli, tmp_path):
+    put(tmp_path / "theirs.json", "[]")
+    study = "recipe: default\nvariants: {a: {detections: theirs.json}}"
+    assert "dataset's folder" in ablate(study, "--out", tmp_path / "data/images/val")[1]
+    assert ablate(study)[0] == 0 and ablate(study)[0] == 0
+    other = shutil.copytree(tmp_path / "data", tmp_path / "other")
+    assert (
+        "not of a study on 'other'"
+        in cli("ablate", tmp_path / "study.yaml", "--data", other, "--out", tmp_path / "out")[1]
+    )
 
 
 def test_another_programs_detections_stand_in_the_table_with_a_bootstrap_interval(ablate, tmp_path):

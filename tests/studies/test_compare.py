@@ -23,6 +23,8 @@ def test_two_runs_side_by_side(cli, trained, few_shapes, tmp_path):
     assert (tmp_path / "out/curves.pdf").read_bytes().startswith(b"%PDF")
     assert {"curves.png", "trade-off.png", "differences.png"} <= {path.name for path in (tmp_path / "out").iterdir()}
     assert "exists already" in cli("compare", *words)[1] and cli("compare", words[0], *words[2:])[0] == 2
+    assert "a run's folder" in cli("compare", *words[:3], words[1], "--overwrite")[1]
+    assert "nope: no such" in cli("compare", tmp_path / "nope", *words[1:])[1]
 
 
 def test_runs_are_named_by_what_tells_them_apart():

@@ -41,7 +41,9 @@ def test_a_saved_dataset_reads_back_with_the_same_boxes(cli, photos, tmp_path, f
         (index, own["class"], *own["box"]) for index, file in enumerate(split.images.file) for own in model(str(file))
     ]
     assert [box[:2] for box in boxes_of(split)] == [box[:2] for box in expected] and len(expected) > 10
-    np.testing.assert_allclose(split.boxes.xyxy, [box[2:] for box in expected], atol=0.005)
+    errors = np.abs(split.boxes.xyxy - [box[2:] for box in expected]).max(1)
+    is_copy = ~np.char.endswith(split.images.file[split.boxes.image], "turned.jpg")  # That one is encoded again.
+    assert errors[is_copy].max() < 0.005 and errors.max() < 0.5
     assert format == "voc" or split.names == NAMES
     assert len(list((out / "crops").glob("*/*.jpg"))) == len(expected) and len(list((out / "crops").iterdir())) == 3
 
@@ -85,3 +87,17 @@ def test_the_least_sure_pictures_come_first_and_a_crop_is_its_box(cli, trained, 
     x1, y1, x2, y2 = found.boxes[0]
     crop = read_image(tmp_path / "out/crops" / found.names[0] / "clear-1.jpg").astype(int)
     assert np.abs(crop - image[int(y1) : int(np.ceil(y2)), int(x1) : int(np.ceil(x2))]).mean() < 8
+
+
+def test_a_turned_photo_is_saved_upright_and_crops_are_never_mixed(cli, photos, tmp_path):
+    assert cli("predict", *photos, "--out", tmp_path / "out", "--save", "coco", "crops")[0] == 0
+    assert Image.open(tmp_path / "out/images/train/turned.jpg").size == (128, 96)
+    code, text = cli("predict", *photos, "--out", tmp_path / "out", "--save", "crops", "--overwrite")
+    assert code == 2 and "new folder" in text
+
+
+@pytest.mark.parametrize("command", ["predict", "explain"])
+def test_nothing_is_written_among_a_datasets_images(cli, trained, command):
+    out = trained[1] / "images/train/auto"
+    code, text = cli(command, "--weights", trained[0], trained[1] / "images/val", "--out", out)
+    assert code == 2 and "dataset's folder" in text and not out.exists()

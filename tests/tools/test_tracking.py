@@ -8,8 +8,10 @@ import cv2
 import numpy as np
 import pytest
 
+import detector
 from detector.engine.result import NamedDetections
 from detector.tools.tracking import Tracking, Zones
+from tests.helpers import put
 
 pytest.importorskip("trackers")
 
@@ -100,3 +102,21 @@ def test_a_generated_video_through_the_command(cli, trained, tmp_path):
 def test_a_zone_that_cannot_be_meant(cli, trained, tmp_path, words):
     code, text = cli("predict", "--weights", trained[0], trained[1] / "images/val", "--out", tmp_path / "out", *words)
     assert code == 2 and words[0] in text and not (tmp_path / "out").exists()
+
+
+def test_a_zone_outside_the_picture(cli, trained, tmp_path):
+    words = [trained[1] / "images/val", "--out", tmp_path / "out", "--line", 2000, 0, 2000, 96]
+    code, text = cli("predict", "--weights", trained[0], *words)
+    assert code == 2 and "128×96" in text
+
+
+def test_numbered_frames_are_tracked_in_order_even_from_a_shells_glob(cli, trained, tmp_path):
+    for number in range(1, 13):
+        put(tmp_path / f"frames/{number}.jpg", (trained[1] / "images/val/val0001.jpg").read_bytes())
+    expected = [f"{number}.jpg" for number in range(1, 13)]
+    assert [result.source for result in detector.load(trained[0])(tmp_path / "frames")] == expected
+    words = [*sorted(tmp_path.glob("frames/*")), "--track", "--out", tmp_path / "out", "--json", tmp_path / "r.json"]
+    assert cli("predict", "--weights", trained[0], *words)[0] == 0
+    assert (
+        list(dict.fromkeys(entry["image"] for entry in json.loads((tmp_path / "r.json").read_text()))) == expected[1:]
+    )
