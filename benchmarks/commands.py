@@ -29,7 +29,7 @@ def _write_video(path: Path, pictures: list[str]) -> None:
         for picture in pictures:
             large = cv2.resize(read_image(picture), (2100, 1180), interpolation=cv2.INTER_CUBIC)
             for step in range(_FRAMES // len(pictures)):
-                frame = np.ascontiguousarray(large[step : step + 1080, 3 * step : 3 * step + 1920])
+                frame = np.ascontiguousarray(large[step : step + 1080, 3 * step : 3 * step + 1920], np.uint8)
                 file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         file.mux(stream.encode(None))
 

@@ -164,7 +164,7 @@ def test_evaluates_thresholds_give_predict_the_promised_precision_and_recall(cli
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("nms", "conf"), [(False, {"circle": 0.8}), (True, {"circle": 0.8, "square": 0.05}), (True, 0.02)]
+    ("nms", "conf"), [(False, {"circle": 0.8, "square": 0.05}), (True, {"circle": 0.8, "square": 0.05}), (True, 0.02)]
 )
 def test_an_export_carries_its_thresholds(trained, tmp_path, nms, conf):
     files = sorted((trained[1] / "images/val").iterdir())

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import re
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
@@ -26,6 +25,9 @@ SUFFIXES = {"onnx": ".onnx", "openvino": ".xml", "pt2": ".pt2", "tensorrt": ".en
 OPSET = 18
 SIDECAR = "metadata.yaml"  # where YOLOv8's consumers look for what an OpenVINO folder holds
 _AXES = {"images": "batch colour height width", "output0": "batch field points", "detections": "count field"}
+_FIXES_A_SIZE = (
+    "A block fixes the batch or a map's size, as `int`, `len` and `range` do. Use `x.shape`, or add --fixed."
+)
 
 
 def require_format(format: str) -> None:
@@ -82,18 +84,16 @@ def _cure(error: Exception) -> str:
     if "data-dependent" in text.lower():
         return "An export cannot branch on a tensor's values, or take a size from them. Use `torch.where` or a mask."
     if "Constraints violated" in text or "specialized" in text or "SymInt" in text:
-        return "A block fixes the batch or a map's size, as `int`, `len` and `range` do. Use `x.shape`, or add --fixed."
+        return _FIXES_A_SIZE
     if "numpy" in text:
         return "An export holds only PyTorch's operators, so this cannot go through NumPy."
     return first_line(error)
 
 
-def _without_onnx_form(program: torch.export.ExportedProgram, error: BaseException) -> str:
-    """The exporter names the node that it failed on, and that node knows the line which made it."""
-    text = "".join(traceback.format_exception(error))
-    names = re.findall(r"node %(\w+)", text)
-    for node in program.graph.nodes:
-        if node.name in names or (node.op == "call_function" and f"ops.{node.target}]" in text):
+def _without_onnx_form(error: BaseException) -> str:
+    """The exporter was at a node of the graph when it failed, and that node knows the line which made it."""
+    for frame, _ in traceback.walk_tb((error.__cause__ or error).__traceback__):
+        if isinstance(node := frame.f_locals.get("node"), torch.fx.Node):
             cure = f"ONNX has no form for {node.target}. Write it with other operators, or use --format pt2."
             return place_in(node.meta.get("stack_trace", "")) + cure
     return f"{first_line(error.__cause__ or error)}\n--format pt2 takes any of PyTorch's operators."
@@ -115,7 +115,7 @@ def write_onnx(program: torch.export.ExportedProgram, info: ModelInfo, path: Pat
         with quiet():
             exported: Any = torch.onnx.export(program, opset_version=OPSET, verbose=False, **names)
     except torch.onnx.OnnxExporterError as error:
-        raise UserError(f"The model cannot be exported.\n{_without_onnx_form(program, error)}") from error
+        raise UserError(f"The model cannot be exported.\n{_without_onnx_form(error)}") from error
     model = exported.model_proto
     for node in (*model.graph.node, *model.graph.value_info, model.graph):
         del node.metadata_props[:]  # stack traces, with paths on this machine
@@ -167,7 +167,11 @@ def verify(runtime: ExportRuntime, reference: Exportable, batches: Sequence[Tens
     box_limit, score_limit = (8.0, 0.03) if half else (0.5, 0.002)
     worst = 0.0
     for images in batches:
-        *detections, points = (output.cpu() for output in runtime.run(images))
+        try:
+            *detections, points = (output.cpu() for output in runtime.run(images))
+        except Exception as error:  # Each runtime has errors of its own. A size that a block has fixed shows only here.
+            cure = "" if runtime.info.fixed else f"\nIt may not take other sizes. {_FIXES_A_SIZE}"
+            raise UserError(f"The export does not run. {first_line(error)}{cure}") from error
         expected = reference(to_input(images))[-1]
         if points.shape != expected.shape:
             raise UserError(f"The export gives the shape {list(points.shape)}, and PyTorch {list(expected.shape)}.")

@@ -90,7 +90,7 @@ def test_a_block_that_cannot_be_exported(cli, plugin, tmp_path, expression, cure
     config = load_config([], [*SMALL, slot])
     weights = put(tmp_path / "model.pt", Checkpoint(config, ["a"], Detector(config.model, 1).state_dict()).to_bytes())
     code, text = cli("export", "--weights", weights, flag, file, "--out", tmp_path / "model.onnx")
-    assert code == 2 and cure in text and ("mine.py:11" in text) == has_line and len(text) < 600
+    assert code == 2 and cure in text and ("mine.py:11" in text) == has_line and len(text) < 700
 
 
 def test_a_plugin_may_bring_its_own_version_of_a_well_known_piece(plugin, caplog):

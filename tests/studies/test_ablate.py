@@ -177,13 +177,13 @@ def test_rescoring_decodes_only_the_images_that_are_scored(ablate, tmp_path, mon
 
 
 def test_every_variant_starts_from_the_weights_with_fine_tunings_defaults(ablate, trained, tmp_path):
-    study = "recipe: default\nvariants: {a: {}, b: {overrides: [model.backbone.p5.down=ghost_conv]}}"
+    study = "recipe: default\nvariants: {a: {}, b: {overrides: [model.backbone.every.down=ghost_conv]}}"
     code, text = ablate(study, "--weights", trained[0], "finetune.rate=0.001", "train.epochs=1")
     assert code == 0 and text.count("of its weights from") == 1 and "'b' has" in text
-    start = load_checkpoint(trained[0]).weights["backbone.p3.down.conv.weight"]
+    start = load_checkpoint(trained[0]).weights["backbone.stem.conv.weight"]
     for variant in "ab":
         last = load_checkpoint(tmp_path / f"out/data/{variant}/seed0/run/last.pt")
-        assert (last.weights["backbone.p3.down.conv.weight"] - start).abs().max() < 0.01
+        assert (last.weights["backbone.stem.conv.weight"] - start).abs().max() < 0.01
         assert last.config.schedule.sizes == [1.0] and last.config.train.imgsz == 64
     assert "other starting weights" in ablate(study, "finetune.rate=0.001", "train.epochs=1")[1]
 
