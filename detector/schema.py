@@ -49,6 +49,7 @@ class LossConfig:
     weight_by_class: dict[str, float]
     assigner: Piece
     tiny_boxes: bool
+    p2_below: Annotated[int, Range(0)]
     box_weight: Amount
     class_weight: Amount
     dfl_weight: Amount
@@ -118,7 +119,7 @@ class TrainConfig:
     workers: Annotated[int | None, Range(0)]
     precision: str
     compile: str
-    cuda_graph: bool
+    cuda_graph: bool | None
     paint_on_device: bool
     accumulate_to: Annotated[int, Range(0)]
     clip_norm: Annotated[float, Range(0.001)]
@@ -135,6 +136,7 @@ class FinetuneConfig:
     keep_statistics: bool | None
     memory: Annotated[float | None, Range(0)]
     classes: dict[str, str | None]
+    fit_steps: Annotated[int, Range(0)]
 
 
 @dataclass

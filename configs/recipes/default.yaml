@@ -10,7 +10,7 @@ train:
   workers: null         # loader processes; null chooses from the device and the cores
   precision: auto       # float32, bfloat16 or float16; auto takes the fastest that the device has
   compile: false        # torch.compile the model and the loss; auto does it for runs long enough to repay it
-  cuda_graph: false     # replay the whole step as a CUDA graph
+  cuda_graph: false     # replay the whole step as a CUDA graph; null does so wherever that is known to change nothing
   paint_on_device: false  # keep the images on the device, and paint the batches there
   accumulate_to: 0      # sum gradients until they cover this many images
   clip_norm: 10.0       # the gradient is shortened to this length
@@ -27,6 +27,7 @@ finetune:               # for a run that starts from weights; null is chosen fro
   keep_statistics: null # leave the statistics of carried-over batch norms as they are
   memory: null          # epochs in which a change to a carried-over tensor fades back to its start; 0 is never
   classes: {}           # a class of the dataset: the class of the weights that it starts from, such as {vehicle: car}
+  fit_steps: 400        # to fit each new part to the trained one in its place; 0 leaves new parts as initialised
 
 schedule:
   warmup: 3%            # span over which the learning rate rises from zero
@@ -43,6 +44,7 @@ loss:
   weight_by_class: {}   # multiplies the class term of the classes that it names, such as {rare: 3}
   assigner: {type: task_aligned, top_k: 10, alpha: 0.5, beta: 6.0}  # chooses the points that learn each box
   tiny_boxes: true      # a box that holds no anchor point takes the nearest
+  p2_below: 5           # P2 learns only boxes that hold fewer points than this on the other levels; 0 is all boxes
   box_weight: 7.5       # of the box term
   class_weight: 1.5     # of the class term
   dfl_weight: 1.5       # of the distribution focal term, or of the L1 term of a head with no bins

@@ -7,7 +7,7 @@ train:
   ema_decay: 0.9999
   ema_ramp: 2000
 optimizer: {type: sgd, lr: 0.01, momentum: 0.937, weight_decay: 0.0005}
-finetune: {rate: 1, keep_statistics: false, memory: 0}
+finetune: {rate: 1, keep_statistics: false, memory: 0, fit_steps: 0}
 schedule:
   warmup: 3
   hold: 0
@@ -19,6 +19,7 @@ schedule:
 loss:
   assigner: {type: task_aligned, top_k: 10, alpha: 0.5, beta: 6.0}
   tiny_boxes: false
+  p2_below: 0
   box_weight: 7.5
   class_weight: 0.5
   dfl_weight: 1.5

@@ -37,3 +37,11 @@ class CBAM(nn.Module):
         position_gate = torch.sigmoid(self.spatial(summary))[:, 0]  # (B, H, W)
         x = x * position_gate[:, :, :, None]  # F''
         return x.permute(0, 3, 1, 2)  # (B, C, H, W)
+
+    def start_neutral(self) -> None:
+        """Both gates become one half everywhere."""
+        squeeze, expand = self.mlp.parameters()
+        nn.init.zeros_(expand)
+        nn.init.zeros_(self.spatial.weight)
+        # Means and maxima are positive, and alike for all images. A unit that began below zero would never learn.
+        nn.init.uniform_(squeeze, 0, 2 / squeeze.shape[1])

@@ -29,3 +29,8 @@ class CoordinateAttention(nn.Module):
         row_gate = self.rows(of_rows).sigmoid()  # (B, C, H, 1)
         column_gate = self.columns(of_columns).sigmoid().transpose(2, 3)  # (B, C, 1, W)
         return x * row_gate * column_gate
+
+    def start_neutral(self) -> None:
+        """Both gates become the same everywhere."""
+        nn.init.zeros_(self.rows.weight)
+        nn.init.zeros_(self.columns.weight)

@@ -54,6 +54,12 @@ class DeformableConv(Conv):
         y = deform_conv2d(x, offsets, masks.sigmoid(), self.conv.weight, self.conv.bias)
         return y.contiguous(memory_format=torch.channels_last)
 
+    def start_neutral(self) -> None:
+        """Compute what a plain convolution with this kernel does. The masks start at one half."""
+        assert self.conv.bias is not None
+        self.conv.weight.mul_(2)
+        self.conv.bias.zero_()
+
     def is_foldable(self) -> bool:
         return runs_as(self, DeformableConv, ("forward", "convolve"))
 

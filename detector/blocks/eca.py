@@ -21,3 +21,7 @@ class ECA(nn.Module):
         means = x.mean((2, 3))[:, None]  # (B, 1, C)
         gate = self.across(means)[:, 0].sigmoid()  # (B, C)
         return x * gate[:, :, None, None]
+
+    def start_neutral(self) -> None:
+        """The gate becomes one half everywhere."""
+        nn.init.zeros_(self.across.weight)

@@ -18,3 +18,7 @@ class SE(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         gate = self.excite(self.squeeze(x.mean((2, 3))).relu()).sigmoid()  # (B, C)
         return x * gate[:, :, None, None]
+
+    def start_neutral(self) -> None:
+        """The gate no longer depends on the input."""
+        nn.init.zeros_(self.excite.weight)

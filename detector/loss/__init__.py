@@ -6,4 +6,4 @@
 
 from detector.loss import assigner, branch, dual, iou, overlap
 from detector.loss.criterion import Criterion
-from detector.loss.targets import pack_targets
+from detector.loss.targets import pack_targets, packer

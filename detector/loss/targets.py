@@ -18,13 +18,15 @@ The boxes and the rows are then padded to powers of two. In a batch, image i's p
 Shapes: B batch, A anchor points, G boxes, L levels.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from detector.records import ranges, stack
+from detector.schema import STRIDES, LossConfig
 from detector.structures import Labels, Targets
 
 ROW_WIDTH = 64  # Rows make the candidates a rectangle, and narrow ones waste little on a small box.
@@ -37,10 +39,13 @@ def bucket(count: int) -> int:
     return max(MIN_BUCKET, 1 << count.bit_length())
 
 
-def pack_targets(labels: Sequence[Labels], size: Sequence[int], strides: Sequence[int], tiny_boxes: bool) -> Targets:
+def pack_targets(
+    labels: Sequence[Labels], size: Sequence[int], strides: Sequence[int], tiny_boxes: bool, p2_below: int = 0
+) -> Targets:
     """Pack the labels of a batch whose images have `size` (height, width).
 
-    With `tiny_boxes`, a box that holds no point takes the nearest.
+    With `tiny_boxes`, a box that holds no point takes the nearest. With `p2_below`, only a box that holds fewer points
+    than that on the other levels has P2's too.
     """
     grid = _Grid(size, strides)
     image = np.repeat(np.arange(len(labels)), [len(sample.boxes) for sample in labels])  # (G,)
@@ -51,6 +56,9 @@ def pack_targets(labels: Sequence[Labels], size: Sequence[int], strides: Sequenc
     boxes, classes, image = boxes[~ignore], classes[~ignore], image[~ignore]
 
     windows = grid.windows(boxes)
+    if p2_below and strides[_FINEST] == STRIDES["p2"]:
+        coarser_points = windows.span[:, _FINEST + 1 :].prod(2).sum(1)  # (G,)
+        windows.span[coarser_points >= p2_below, _FINEST] = 0
     tiny = (windows.point_counts() == 0) & tiny_boxes  # (G,)
     windows = grid.with_nearest_cells(windows, boxes, tiny)
 
@@ -72,6 +80,11 @@ def pack_targets(labels: Sequence[Labels], size: Sequence[int], strides: Sequenc
         row_box=_padded(np.repeat(np.arange(len(boxes)), rows), row_count, len(boxes)),
         ignored=torch.from_numpy(ignored).view(len(labels), grid.points),
     )
+
+
+def packer(strides: Sequence[int], config: LossConfig) -> Callable[[Sequence[Labels], Sequence[int]], Targets]:
+    """`pack_targets` for a model and a recipe. It can be sent to a worker process."""
+    return partial(pack_targets, strides=strides, tiny_boxes=config.tiny_boxes, p2_below=config.p2_below)
 
 
 class _Windows(NamedTuple):

@@ -25,7 +25,7 @@ def stage_costs(model: Detector, height: int, width: int) -> dict[str, dict[str,
     the arithmetic of a branch that only training needs.
     """
     model = copy.deepcopy(model).cpu().eval()
-    counter, stages = _Counter(), _stages(model)
+    counter, stages = _Counter(), stages_of(model)
     for name, stage in stages:
         counter.watch(name, stage)
     with counter, torch.no_grad():
@@ -60,9 +60,9 @@ def _cost(module: nn.Module, flops: int) -> dict[str, Any]:
     return {"parameters": sum(parameter.numel() for parameter in module.parameters()), "gflops": flops / 1e9}
 
 
-def _stages(module: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module]]:
+def stages_of(module: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module]]:
     found = []
     for name, child in module.named_children():
         holds_stages = any(isinstance(inner, Stage) for inner in list(child.modules())[1:])
-        found += _stages(child, f"{prefix}{name}.") if holds_stages else [(prefix + name, child)]
+        found += stages_of(child, f"{prefix}{name}.") if holds_stages else [(prefix + name, child)]
     return found

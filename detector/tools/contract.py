@@ -16,7 +16,7 @@ import detector
 from detector.engine.checkpoint import Checkpoint
 from detector.engine.fast.fusing import agree, folded
 from detector.errors import UserError, abridge
-from detector.loss import pack_targets
+from detector.loss import packer
 from detector.model import Detector, build_model
 from detector.schema import Config
 from detector.structures import Batch, Labels
@@ -129,7 +129,7 @@ class _Trial:
         config = replace(self.config, train=replace(self.config.train, precision=precision))
         step = Step(copy.deepcopy(self.model), config, World(_CPU), batch_size=2)
         labels = Labels(np.array([[8, 8, 60, 50], [70, 20, 76, 25]], np.float32), np.zeros(2, int), np.zeros(2, bool))
-        targets = pack_targets([labels, labels], _SIZE, self.model.strides, config.loss.tiny_boxes)
+        targets = packer(self.model.strides, config.loss)([labels, labels], _SIZE)
         step.prepare_update(0.1)
         terms = step(Batch(torch.randint(256, (2, *_SIZE, 3), dtype=torch.uint8), targets), update)
         results = {**terms, **dict(step.model.named_parameters())}

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 
 import torch
 from tqdm import tqdm
@@ -16,7 +15,7 @@ from detector.data.splits import TrainingData
 from detector.engine.checkpoint import Checkpoint
 from detector.errors import UserError
 from detector.loader.batches import Request
-from detector.loss import pack_targets
+from detector.loss import packer
 from detector.model import Detector
 from detector.structures import Batch, Terms
 from detector.training.feed import Feed
@@ -48,7 +47,7 @@ class Trainer:
         self.config = config = blank.config
         self._blank, self.world, self.progress, self.started = blank, world, progress, started
 
-        pack = partial(pack_targets, strides=model.strides, tiny_boxes=config.loss.tiny_boxes)
+        pack = packer(model.strides, config.loss)
         with world.failing_together():
             self.feed = Feed(data.train, config, pack, world)
             self.validator = Validator(data.val, config, pack, world, self.feed.spare_bytes)

@@ -209,3 +209,17 @@ def test_the_worked_example_of_assigning(monkeypatch):
     points, given = assigner.TaskAlignedAssigner(2, 1, 2)(numbered[None], scores.logit()[None], targets)
     by_point = torch.zeros(2, 4).scatter(1, points, given)
     torch.testing.assert_close(by_point, torch.tensor([[0.6, 0, 0, 0], [0, 0.8, 0, 0.2]]))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_only_boxes_with_few_coarser_points_have_those_of_p2(seed):
+    strides, labels = [4, *STRIDES], random_labels(np.random.default_rng(seed), 20)
+    points, of_point = anchor_points([torch.zeros(1, 1, SIZE[0] // s, SIZE[1] // s) for s in strides], strides)
+    targets, is_p2 = pack_targets([labels], SIZE, strides, False, p2_below=20), of_point[:, 0] == 4
+    for index, box in enumerate(torch.tensor(labels.boxes[~labels.ignore])):
+        inside = ((points > box[:2]) & (points < box[2:])).all(1)
+        expected = inside & ~is_p2 if (inside & ~is_p2).sum() >= 20 else inside
+        listed = targets.candidates[targets.row_box == index]
+        assert sorted(listed[listed >= 0].tolist()) == expected.nonzero()[:, 0].tolist()
+    without_p2 = (pack_targets([labels], SIZE, STRIDES, True, below) for below in (0, 20))
+    torch.testing.assert_close(*without_p2)

@@ -66,8 +66,10 @@ def _convert_format_3(content: Content) -> Content:
 
 _RECIPE_OF_FORMAT_3 = {
     "model": {"activation": "silu"},
-    "loss": {"classes": "bce", "weight_by_class": {}},
+    "loss": {"classes": "bce", "weight_by_class": {}, "p2_below": 0},
     "augment": {"mosaic_pool": 0},
+    "finetune": {"fit_steps": 0},
+    "train": {"cuda_graph": False},
 }
 
 # Each is under the format that it starts from.

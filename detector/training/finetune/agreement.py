@@ -17,7 +17,7 @@ from torch import Tensor
 from detector.hardware import AtOnce
 from detector.loader.batches import Batches, Request
 from detector.loader.store import ImageStore
-from detector.loss import pack_targets
+from detector.loss import packer
 from detector.model import Detector
 from detector.records import Split
 from detector.schema import ClosingConfig, Config
@@ -60,7 +60,7 @@ class _Gradients:
         self.device, self.size = device, (config.train.imgsz, config.train.imgsz)
         self.at_once = AtOnce("Measuring the starting weights", most=config.train.batch)
         plain = replace(config, augment=replace(config.augment, degrees=0, closing=ClosingConfig(0, 0)))
-        self.pack = partial(pack_targets, strides=model.strides, tiny_boxes=config.loss.tiny_boxes)
+        self.pack = packer(model.strides, config.loss)
         store = ImageStore(split.images, config.train.imgsz, pixel_range=config.data.pixel_range)
         source = Batches(split, store, plain, self.pack, range(len(split)))
         self.images, self.labels = source.samples(Request(0, 0, config.train.imgsz, mosaic=False, flips=False))

@@ -6,6 +6,7 @@ from detector.schema import FinetuneConfig
 
 LEAST_RATE, MOST_RATE = 0.01, 0.15
 BACKBONE_RATE = 0.02  # A backbone alone detects nothing, so there is nothing to measure.
+LEAST_FITTED_RATE = 0.04  # A part that was fitted to the old one has more to learn than the weights around it.
 _NEW_CLASS_RATE = 0.06  # the least that a dataset of only new classes gets
 _RATE_PER_AGREEMENT = 0.2
 _GENTLE_RATE = 0.04  # up to this, the weights know the data, and the run only adjusts them

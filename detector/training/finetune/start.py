@@ -24,6 +24,7 @@ from detector.schema import Config, ModelConfig
 from detector.training.finetune import recipe
 from detector.training.finetune.agreement import gradient_agreement
 from detector.training.finetune.keeping import extend
+from detector.training.finetune.new_parts import graft_new_parts
 from detector.training.finetune.restraint import NOTHING_CARRIED, Carried, plan_restraint
 from detector.training.finetune.transfer import Transfer, transfer
 from detector.training.finetune.unfusing import restore_statistics
@@ -69,10 +70,9 @@ def begin(resolve: Resolve, start: Checkpoint | None, data: TrainingData, world:
         _fit_model(config.model, start)
     model = _seeded_model(config, classes, initialise=True)
     carried = Transfer(taken=_pretrained_backbone(model), fresh=[], unused=[], new_rows={})
+    rows = {row: known.index(matches[name]) for row, name in enumerate(classes) if name in matches}
     if start:
-        report = transfer(
-            model, start.weights, [known.index(matches[name]) if name in matches else None for name in classes]
-        )
+        report = transfer(model, start.weights, [rows.get(row) for row in range(len(classes))])
         if not any(name.endswith("weight") for name in report.taken):
             raise UserError("None of the tensors in --weights fits this model.")
         log.info("%s", report)
@@ -82,15 +82,18 @@ def begin(resolve: Resolve, start: Checkpoint | None, data: TrainingData, world:
     if not carried.taken:
         return Beginning(config, classes, model, NOTHING_CARRIED)
 
+    fitted = graft_new_parts(model, start, carried, rows, data.train, config, world) if start else None
+    carried = carried._replace(taken=[*carried.taken, *(fitted or ())])
     restore_statistics(model, data.train, config)
     rate, reason = _choose_rate(config, start, model, carried, _new_share(data.train, matches), data, world)
     config = _with_fine_tuning_defaults(resolve, config, start, rate, len(data.train), world)
-    recipe.complete(config.finetune, rate, len(data.train), same_inputs=not carried.fresh)
+    recipe.complete(config.finetune, rate, len(data.train), same_inputs=not carried.fresh or fitted is not None)
     statistics = ", and keep their batch-norm statistics" if config.finetune.keep_statistics else ""
     log.info("Carried-over tensors move at finetune.rate=%g of the full rate%s: %s.", rate, statistics, reason)
-    return Beginning(
-        config, classes, model, plan_restraint(model, set(carried.taken), carried.new_rows, config.finetune)
-    )
+    restraint = plan_restraint(model, set(carried.taken), carried.new_rows, config.finetune)
+    quicker = replace(config.finetune, rate=max(rate, recipe.LEAST_FITTED_RATE))
+    restraint.shares.update(plan_restraint(model, fitted or (), {}, quicker).shares)
+    return Beginning(config, classes, model, restraint)
 
 
 def begin_keeping(resolve: Resolve, start: Checkpoint, data: TrainingData, world: World) -> Beginning:
