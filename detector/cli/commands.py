@@ -138,7 +138,7 @@ def ablate(flags: Flags) -> None:
     from detector.studies.study import load_study
 
     study = load_study(flags["study"], flags.get("config", ()))
-    options = {name: flags[name] for name in ("overwrite", "weights") if name in flags}
+    options = {name: flags[name] for name in ("overwrite", "weights", "jobs") if name in flags}
     ablate(study, flags["data"], flags["out"], flags["seeds"], _overrides(flags), flags.get("device"), **options)
 
 

@@ -1,4 +1,4 @@
-"""Running a study: each run in a process of its own, one at a time on each device."""
+"""Running a study: each run in a process of its own."""
 
 import hashlib
 import json
@@ -47,8 +47,12 @@ def ablate(
     device: str | None,
     overwrite: bool = False,
     weights: Path | None = None,
+    jobs: int = 1,
 ) -> None:
-    """Train and score what `out` doesn't hold yet, then write the tables. `overwrite` trains outdated runs again."""
+    """Train and score what `out` doesn't hold yet, then write the tables. `overwrite` trains outdated runs again.
+
+    Each device takes `jobs` runs at once.
+    """
     name = Path(os.path.abspath(one_or_many(data)[0])).stem
     if name in study.datasets:
         raise UserError(f"The study has a further dataset called '{name}', as --data is. Rename it.")
@@ -66,7 +70,7 @@ def ablate(
         write_json(out / FORMAT_FILE, {"format": format, "data": name})
         for run in runs:
             _record_plan(run, format, overwrite)
-        _complete(deque(run for run in runs if not run.scores.exists()), devices, study.protocol)
+        _complete(deque(run for run in runs if not run.scores.exists()), devices * jobs, study.protocol)
         results = {
             title: gather_results(study, own, outside if title == name else {}, devices[0])
             for title, own in planned.items()
@@ -117,16 +121,16 @@ def _difference(run: Run, before: Config) -> str | None:
 
 
 def _complete(waiting: deque[Run], devices: list[str], protocol: str) -> None:
-    running: dict[str, tuple[Run, Popen[bytes]]] = {}
+    running: dict[int, tuple[Run, Popen[bytes]]] = {}  # by the place in `devices`, which may repeat one
     try:
         while waiting or running:
-            for device in devices:
-                if waiting and device not in running:
-                    running[device] = waiting[0], _start(waiting.popleft(), device, protocol)
+            for place, device in enumerate(devices):
+                if waiting and place not in running:
+                    running[place] = waiting[0], _start(waiting.popleft(), device, protocol)
             time.sleep(0.1)
-            for device, (run, child) in list(running.items()):
+            for place, (run, child) in list(running.items()):
                 if child.poll() is not None:
-                    del running[device]
+                    del running[place]
                 if child.returncode:
                     log.error("Failed; see %s", run.folder / "log.txt")
     finally:

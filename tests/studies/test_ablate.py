@@ -61,7 +61,7 @@ def results(out):
 
 @pytest.mark.slow
 def test_a_study_survives_a_failure_and_resumes(ablate, tmp_path):
-    code, text = ablate(STUDY, real=True)
+    code, text = ablate(STUDY, "--jobs", 2, real=True)
     assert (
         code == 2
         and "1 of 3 runs failed" in text
