@@ -78,9 +78,17 @@ def named_in(config: Any, pieces: Iterable[tuple[str, str]]) -> list[tuple[str, 
     def names(node: Any, key: str = "") -> set[str]:
         if isinstance(node, Mapping):
             return set().union(*(names(value, own_key) for own_key, value in node.items()))
-        return {node} if isinstance(node, str) and key in ("type", "classes", *PIECES) else set()
+        if isinstance(node, list):
+            return set().union(*(names(value, key) for value in node))
+        return {node} if isinstance(node, str) and key in ("type", "classes", "extra", *PIECES) else set()
 
     return sorted((kind, name) for kind, name in pieces if name in names(config))
+
+
+def from_outside() -> list[tuple[str, str]]:
+    """The kind and name of each piece that is not this package's."""
+    pieces = [(kind, name, factory) for kind in PIECES for name, factory in PIECES[kind].items()]
+    return [(kind, name) for kind, name, factory in pieces if not factory.__module__.startswith("detector.")]
 
 
 def has_option(kind: str, spec: Mapping[str, Any], option: str) -> bool:

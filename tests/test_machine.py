@@ -86,7 +86,8 @@ def test_no_garbage_is_collected_during_a_capture(monkeypatch):
         yield
 
     monkeypatch.setattr(torch, "cuda", MagicMock(graph=capture))
-    graphed = Graphed(lambda _: collecting.append((bool(capturing), gc.isenabled())))
+    monkeypatch.setattr("detector.engine.cuda_graphs._has_room", lambda: True)
+    graphed = Graphed(lambda _: collecting.append((bool(capturing), gc.isenabled())), trusted=True)
     for _ in range(5):
         graphed(torch.zeros(1))
     assert collecting == [(False, True)] * 3 + [(True, False)] and gc.isenabled()

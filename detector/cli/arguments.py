@@ -123,7 +123,11 @@ def _predict(add: Add, parser: argparse.ArgumentParser) -> None:
         default="float32",
         help="float32 (default), bfloat16, float16 or auto, for a checkpoint or OpenVINO",
     )
-    add("--cuda-graph", action="store_true", help="replay a checkpoint's model as a CUDA graph")
+    add(
+        "--cuda-graph",
+        action=argparse.BooleanOptionalAction,
+        help="replay the model as a CUDA graph (default: if it can be)",
+    )
     add("--out", help="write here (default: the next of runs/predict1, runs/predict2 ..., unless only --json is given)")
     saved = "pictures (the default; videos too), crops of each object, or a dataset as yolo, voc or coco"
     add("--save", **_SEVERAL, metavar="WHAT", help=saved)
@@ -163,6 +167,7 @@ def _ablate(add: Add, parser: argparse.ArgumentParser) -> None:
     add("--weights", help="start every variant from this checkpoint")
     add("--epochs", "--batch", "--imgsz", "--workers")
     add("--device", help="(default: every GPU, or else the CPU)")
+    add("--jobs", **_NUMBER, help="runs that share each device; a small model leaves a large GPU idle (default: 1)")
 
 
 def _compare(add: Add, parser: argparse.ArgumentParser) -> None:

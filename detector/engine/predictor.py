@@ -174,7 +174,7 @@ def load(
     batch: int | None = None,
     device: str = "auto",
     precision: str = "float32",
-    cuda_graph: bool = False,
+    cuda_graph: bool | None = False,
     plugins: Iterable[PathLike] = (),
 ) -> Predictor:
     """Open a checkpoint or an exported file. Call what it returns on an image, from any thread.

@@ -1,10 +1,11 @@
 """The runtimes: PyTorch for a checkpoint, and one for each format of export."""
 
+import math
 import os
 import re
 import sys
 import zipfile
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -29,6 +30,7 @@ from detector.model import Detector, to_input
 from detector.structures import Candidates
 
 TENSORRT_MAX_BATCH = 16
+_MOST_GRAPHED_BYTES = 1 << 24  # of a batch. A larger one keeps the GPU busy by itself.
 _OPENVINO_TYPES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
 
@@ -55,22 +57,31 @@ class ModelRuntime(Runtime):
 
 
 class TorchRuntime(ModelRuntime):
-    def __init__(self, model: Detector, info: ModelInfo, device: torch.device, precision: str, graphed: bool) -> None:
+    def __init__(
+        self, model: Detector, info: ModelInfo, device: torch.device, precision: str, graphed: bool | None
+    ) -> None:
+        """With None for `graphed`, a GPU replays small batches if the model allows that."""
         super().__init__(info, device)
         self.unfused = model
         self.precision = choose_precision(precision, device)
         self.model = for_inference(model, device, self.precision)
         if graphed and device.type != "cuda":
             raise UserError("cuda_graph needs a GPU.")
-        with using(device):
-            self._graphed = Graphed(lambda images: self.model.detect(to_input(images))) if graphed else None
+        self._graphed, self._most_graphed = None, math.inf if graphed else _MOST_GRAPHED_BYTES
+        if device.type == "cuda" and graphed is not False:
+            with using(device):
+                self._graphed = Graphed(partial(_detect, self.model), trusted=bool(graphed))
 
     def __call__(self, batch: InputBatch, confidence: float) -> list[Candidates]:
         images = batch.images.to(self.device)
         with autocast(self.device, self.precision):
-            if self._graphed:
+            if self._graphed and images.nbytes <= self._most_graphed:
                 return confident(self._graphed(images), confidence)
             return confident_candidates(self.model, to_input(images), confidence)
+
+
+def _detect(model: Detector, images: Tensor) -> Candidates:
+    return model.detect(to_input(images))
 
 
 class ExportRuntime(ModelRuntime):

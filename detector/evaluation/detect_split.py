@@ -74,7 +74,8 @@ def caveats(predictor: Predictor, split: Split, name: str) -> Iterator[str]:
 
 
 def latency_ms(predictor: Predictor, split: Split) -> float:
-    """The median time from one decoded image to its boxes. The first call at a shape is slower, and is left out."""
+    """The median time from one decoded image to its boxes. The first calls at a shape are slower, and are left out."""
+    slow = 4 if predictor.runtime.device.type == "cuda" else 1  # A GPU records a graph in the fourth.
     images = map(predictor.read, split.images.file[:8].tolist())
-    seconds = [timeit.repeat(partial(predictor, image), number=1, repeat=4)[1:] for image in images]
+    seconds = [timeit.repeat(partial(predictor, image), number=1, repeat=slow + 3)[slow:] for image in images]
     return 1000 * float(np.median(seconds))

@@ -28,7 +28,8 @@ _RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).
 _OWN_BUFFERS: dict[str, Any] = {"forward_sync_buffers" if _RENAMED else "broadcast_buffers": False}
 
 
-def wrap(step: Step, world: World, compiled: bool, cuda_graph: bool) -> RunStep:
+def wrap(step: Step, world: World, compiled: bool, cuda_graph: bool | None) -> RunStep:
+    """With None for `cuda_graph`, graphs are used where they are known to change nothing."""
     run: RunStep = step
     if compiled:
         run = Compiled(run, step)
@@ -36,12 +37,18 @@ def wrap(step: Step, world: World, compiled: bool, cuda_graph: bool) -> RunStep:
         cast_together(step.model, step.learner, step.precision)
     # One process cannot take a step again while the others wait for its gradients.
     run = InProcesses(run, step) if world.size > 1 else InParts(run, step)
-    if cuda_graph and world.device.type != "cuda":
-        log.warning("train.cuda_graph is left off, since the device is %s.", world.device)
-    elif cuda_graph:
-        if world.size > 1 or step.steps_per_update > 1:
-            raise UserError("train.cuda_graph needs one GPU, and train.accumulate_to no larger than the batch.")
-        run = Replayed(run, step)
+    is_one_update = world.size == 1 and step.steps_per_update == 1
+    if world.device.type != "cuda":
+        if cuda_graph:
+            log.warning("train.cuda_graph is left off, since the device is %s.", world.device)
+    elif cuda_graph and not is_one_update:
+        raise UserError("train.cuda_graph needs one GPU, and train.accumulate_to no larger than the batch.")
+    elif cuda_graph is None and is_one_update and step.has_plugins:
+        # Watching a few steps cannot show that a plugin will not do something else later in the run.
+        log.info("If your plugin does the same in every step, train.cuda_graph=true makes training faster.")
+    elif cuda_graph is not False and is_one_update:
+        # A compiled step cannot be watched, so whoever compiles asks for its graphs too.
+        run = Replayed(run, step, trusted=bool(cuda_graph)) if cuda_graph or not compiled else run
     return run
 
 
@@ -113,12 +120,16 @@ class InProcesses:
 class Replayed:
     """Replays the whole step as a CUDA graph. Every step is an update."""
 
-    def __init__(self, run: RunStep, step: Step) -> None:
+    def __init__(self, run: RunStep, step: Step, trusted: bool = False) -> None:
         self.run, self.optimizer = run, step.optimizer
-        self.graphed = Graphed(self._run_on_tensors)
+        self.graphed = Graphed(self._run_on_tensors, trusted)
+        self.shape = torch.Size()
         self.rates = [torch.zeros((), device=step.device) for _ in step.optimizer.param_groups]
 
     def __call__(self, batch: Batch, update: bool) -> Terms:
+        if batch.images.shape != self.shape:  # A run seldom comes back to a size.
+            self.shape = batch.images.shape
+            self.graphed.forget()
         # A graph sees a learning rate change only if it is a tensor on the device.
         groups = self.optimizer.param_groups
         plain_rates = [group["lr"] for group in groups]

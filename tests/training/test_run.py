@@ -307,7 +307,11 @@ def test_two_processes_equal_one_and_a_dead_rank_ends_the_run(few_shapes, tmp_pa
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("fast", [[], ["train.cuda_graph=true", "train.paint_on_device=true"]], ids=["eager", "graphs"])
+@pytest.mark.parametrize(
+    "fast",
+    [["train.cuda_graph=false"], ["train.cuda_graph=true", "train.paint_on_device=true"]],
+    ids=["eager", "graphs"],
+)
 def test_it_learns_resumes_and_predicts_on_a_gpu(trained, tmp_path, fast):
     with suppress(KeyboardInterrupt):
         detector.train(
