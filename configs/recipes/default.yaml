@@ -44,7 +44,7 @@ loss:
   weight_by_class: {}   # multiplies the class term of the classes that it names, such as {rare: 3}
   assigner: {type: task_aligned, top_k: 10, alpha: 0.5, beta: 6.0}  # chooses the points that learn each box
   tiny_boxes: true      # a box that holds no anchor point takes the nearest
-  p2_below: 5           # P2 learns only boxes that hold fewer points than this on the other levels; 0 is all boxes
+  p2_below: 20          # P2 learns only boxes that hold fewer points than this on the other levels; 0 is all boxes
   box_weight: 7.5       # of the box term
   class_weight: 1.5     # of the class term
   dfl_weight: 1.5       # of the distribution focal term, or of the L1 term of a head with no bins

@@ -122,7 +122,8 @@ def test_a_timed_run_finishes_its_schedule_and_resumes(few_shapes, tmp_path, mon
         detector.train(few_shapes, tmp_path, overrides=QUICK, minutes=1, on_epoch=stop_after(3))
     detector.resume(tmp_path, on_epoch=rows.append)
     assert rows[0]["epoch"] == 4 and 50 < rows[-1]["seconds"] <= 60
-    assert "val/map" in rows[-1] and rows[-1]["lr"] < 0.1 * rows[0]["lr"]
+    # The rate is that at the last step's start, and a step with a validation before it is nearly a tenth of this run.
+    assert "val/map" in rows[-1] and rows[-1]["lr"] < 0.2 * rows[0]["lr"]
 
 
 def test_a_full_disk_keeps_the_previous_checkpoint(few_shapes, tmp_path, monkeypatch):

@@ -70,15 +70,29 @@ def graft(
             fitted += list(stage.state_dict(prefix=f"{path}."))
     _compensate(model, old, set(taken) - set(fitted), pictures[:_FEW])
 
-    new_levels = set(model.levels) - set(old.levels)
-    new_in_head = [name for name in model.head.state_dict(prefix="head.") if name not in taken]
-    at_old_levels = [name for name in new_in_head if not new_levels & set(name.split("."))]
-    if at_old_levels and model.levels[-len(old.levels) :] == old.levels:
-        fit_head(model, old, taken, pictures, rows, effort)
-        log.info("  Fitted the head to the weights' own.")
-        fitted += at_old_levels
+    fitted += _graft_head(model, old, taken, pictures, rows, effort)
     model.train()
     return [*neutral, *fitted]
+
+
+def _graft_head(
+    model: Detector, old: Detector, taken: Collection[str], pictures: Tensor, rows: Mapping[int, int], effort: Effort
+) -> list[str]:
+    new_levels = set(model.levels) - set(old.levels)
+    before = {
+        name: tensor.clone()
+        for name, tensor in model.head.state_dict(prefix="head.").items()
+        if name not in taken and not new_levels & set(name.split("."))
+    }
+    # A head with no NMS must find each object once, which copying scores would not teach it.
+    is_comparable = model.needs_nms and old.needs_nms and model.levels[-len(old.levels) :] == old.levels
+    if not before or not is_comparable:
+        return []
+    fit_head(model, old, taken, pictures, rows, effort)
+    log.info("  Fitted the head to the weights' own.")
+    # What the fit did not reach, such as a branch for new classes alone, is still as new as it was.
+    after = model.head.state_dict(prefix="head.")
+    return [name for name, tensor in before.items() if not torch.equal(tensor, after[name])]
 
 
 def _is_whole(module: nn.Module, path: str, taken: Collection[str]) -> bool:

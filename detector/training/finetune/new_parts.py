@@ -11,6 +11,7 @@ from detector.engine.checkpoint import Checkpoint
 from detector.errors import UserError
 from detector.loader.batches import Batches, Request
 from detector.loader.store import ImageStore
+from detector.loss import packer
 from detector.model import Detector
 from detector.records import Split
 from detector.schema import Config
@@ -50,7 +51,8 @@ def graft_new_parts(
     with world.failing_together():
         if world.leads:
             seconds = 60 * _SHARE_OF_MINUTES * (config.train.minutes or math.inf)
-            effort, pictures = Effort(config.finetune.fit_steps, seconds), _pictures(split, config).to(world.device)
+            effort = Effort(config.finetune.fit_steps, seconds)
+            pictures = _pictures(model, split, config).to(world.device)
             restore_statistics(old, split, config)  # Fused weights get their statistics where the maps are still right.
             transfer(model, old.eval().state_dict(), [rows.get(row) for row in range(len(split.classes))])
             models = model.channels_last(world.device), old.channels_last(world.device)
@@ -60,10 +62,10 @@ def graft_new_parts(
     return fitted
 
 
-def _pictures(split: Split, config: Config) -> torch.Tensor:
+def _pictures(model: Detector, split: Split, config: Config) -> torch.Tensor:
     """Mosaics, which hold the most to learn from. A small dataset gives each of its images several times."""
     side = min(config.train.imgsz, _LARGEST_SIDE)
     some = split.take(np.random.default_rng(config.train.seed).permutation(len(split)) < _PICTURES)
     store = ImageStore(some.images, side, pixel_range=config.data.pixel_range)
-    batches = Batches(some, store, config, None, range(min(_PICTURES, 8 * len(some))))  # type: ignore[arg-type]
+    batches = Batches(some, store, config, packer(model.strides, config.loss), range(min(_PICTURES, 8 * len(some))))
     return batches.samples(Request(0, 0, side, mosaic=True))[0]

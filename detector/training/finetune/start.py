@@ -26,7 +26,7 @@ from detector.training.finetune.agreement import gradient_agreement
 from detector.training.finetune.keeping import extend
 from detector.training.finetune.new_parts import graft_new_parts
 from detector.training.finetune.restraint import NOTHING_CARRIED, Carried, plan_restraint
-from detector.training.finetune.transfer import Transfer, transfer
+from detector.training.finetune.transfer import Transfer, class_outputs, transfer
 from detector.training.finetune.unfusing import restore_statistics
 from detector.training.processes import World
 
@@ -82,8 +82,12 @@ def begin(resolve: Resolve, start: Checkpoint | None, data: TrainingData, world:
     if not carried.taken:
         return Beginning(config, classes, model, NOTHING_CARRIED)
 
-    fitted = graft_new_parts(model, start, carried, rows, data.train, config, world) if start else None
-    carried = carried._replace(taken=[*carried.taken, *(fitted or ())])
+    fitted = None
+    if start and not _pretrained_backbone(model):  # Such a backbone knows things that the start's cannot teach it.
+        fitted = graft_new_parts(model, start, carried, rows, data.train, config, world)
+    unknown = [row for row in range(len(classes)) if row not in rows]
+    new_rows = carried.new_rows | dict.fromkeys(class_outputs(model) & set(fitted or ()), unknown)
+    carried = carried._replace(taken=[*carried.taken, *(fitted or ())], new_rows=new_rows)
     restore_statistics(model, data.train, config)
     rate, reason = _choose_rate(config, start, model, carried, _new_share(data.train, matches), data, world)
     config = _with_fine_tuning_defaults(resolve, config, start, rate, len(data.train), world)
@@ -92,7 +96,7 @@ def begin(resolve: Resolve, start: Checkpoint | None, data: TrainingData, world:
     log.info("Carried-over tensors move at finetune.rate=%g of the full rate%s: %s.", rate, statistics, reason)
     restraint = plan_restraint(model, set(carried.taken), carried.new_rows, config.finetune)
     quicker = replace(config.finetune, rate=max(rate, recipe.LEAST_FITTED_RATE))
-    restraint.shares.update(plan_restraint(model, fitted or (), {}, quicker).shares)
+    restraint.shares.update(plan_restraint(model, fitted or (), new_rows, quicker).shares)
     return Beginning(config, classes, model, restraint)
 
 

@@ -27,6 +27,16 @@ class Transfer(NamedTuple):
         return "\n".join(lines)
 
 
+def class_outputs(model: nn.Module) -> set[str]:
+    """The names of the tensors that have a row for each class."""
+    return {
+        name
+        for path, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, ClassOutput)
+        for name, _ in module.named_parameters(path)
+    }
+
+
 @torch.no_grad()
 def transfer(model: nn.Module, weights: Mapping[str, Tensor], source_rows: Sequence[int | None] | None) -> Transfer:
     """Copy each tensor of the same name and shape, and the class outputs row by row.
@@ -35,12 +45,7 @@ def transfer(model: nn.Module, weights: Mapping[str, Tensor], source_rows: Seque
     it, class outputs are copied whole.
     """
     state = model.state_dict()
-    by_class = {
-        name
-        for path, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, ClassOutput) and source_rows is not None
-        for name, _ in module.named_parameters(path)
-    }
+    by_class = class_outputs(model) if source_rows is not None else set()
     carried = {row: source for row, source in enumerate(source_rows or ()) if source is not None}
     taken, new_rows = [], {}
     for name, tensor in state.items():

@@ -72,3 +72,18 @@ def test_a_fitted_part_keeps_what_an_unfitted_one_loses(trained, before, plugins
     fitted = start_of(trained, tmp_path / "fitted", change, "finetune.fit_steps=100", plugins=plugins)
     plain = start_of(trained, tmp_path / "plain", change, "finetune.fit_steps=0")
     assert fitted > before - 0.1 and plain < before - 0.3
+
+
+def shares_of(trained, out, *overrides):
+    start_of(trained, out, *overrides, "finetune.fit_steps=3")
+    return load_checkpoint(out / "last.pt").training["carried"][0]
+
+
+def test_a_fitted_head_learns_a_new_class_at_the_full_rate(trained, tmp_path):
+    shares = shares_of(trained, tmp_path, "model.head=shared_conv", "finetune.classes.square=null")
+    assert shares["head.classes.weight"].tolist() == pytest.approx([0.1, 1, 0.1]) and shares["head.box.weight"] == 0.1
+
+
+def test_a_head_with_no_nms_starts_afresh(trained, tmp_path):
+    shares = shares_of(trained, tmp_path, "model.head=dual")
+    assert "backbone.stem.conv.weight" in shares and not any(name.startswith("head.one.") for name in shares)

@@ -72,7 +72,10 @@ def test_explicit_settings_overrule(cli, trained, few_shapes, tmp_path, words, r
     assert "optimizer.lr=0.004" not in words or recorded(tmp_path)["optimizer"]["adam_lr"] == pytest.approx(0.0032)
 
 
-@pytest.mark.parametrize(("change", "kept"), [([], True), (["model.backbone.p3.attention=cbam"], False)])
+GATE = "model.backbone.p3.attention=cbam"
+
+
+@pytest.mark.parametrize(("change", "kept"), [([], True), ([GATE], True), ([GATE, "finetune.fit_steps=0"], False)])
 def test_statistics_are_kept_unless_a_new_layer_changes_their_inputs(trained, few_shapes, tmp_path, change, kept):
     detector.train(few_shapes, tmp_path, weights=trained[0], epochs=1, imgsz=64, overrides=change)
     old, new = (load_checkpoint(path).weights for path in (trained[0], tmp_path / "last.pt"))
