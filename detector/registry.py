@@ -78,9 +78,7 @@ def named_in(config: Any, pieces: Iterable[tuple[str, str]]) -> list[tuple[str, 
     def names(node: Any, key: str = "") -> set[str]:
         if isinstance(node, Mapping):
             return set().union(*(names(value, own_key) for own_key, value in node.items()))
-        if isinstance(node, list):
-            return set().union(*(names(value, key) for value in node))
-        return {node} if isinstance(node, str) and key in ("type", "classes", "extra", *PIECES) else set()
+        return {node} if isinstance(node, str) and key in ("type", "classes", *PIECES) else set()
 
     return sorted((kind, name) for kind, name in pieces if name in names(config))
 

@@ -22,6 +22,7 @@ from tests.helpers import TINY
 
 pytestmark = pytest.mark.cuda
 
+WATCHED = "train.cuda_graph=null"
 MODELS = ["yolov8n", "enhanced-yolov8n", "lsod-yolov8n", "yolo11n", "yolo26n"]
 OTHER_PIECES = [
     *("model.neck.top_down.p4={up: dysample, join: weighted_sum, attention: se}", "model.backbone.sppf=aspp"),
@@ -36,26 +37,28 @@ def _without_tf32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
-def losses_of(data, device, names, overrides, steps, graphs=False):
+def losses_of(data, device, names, overrides, steps):
     """The terms of each step on one batch, and how far the weights have moved."""
     torch.manual_seed(0)
     config = load_config(names, ["train.precision=float32", "optimizer=sgd", "train.accumulate_to=0", *overrides])
     world, model, split = World(torch.device(device)), Detector(config.model, 3), Dataset(data).split("train")
     before = torch.cat([own.detach().flatten() for own in model.parameters()])
-    source = Batches(split, ImageStore(split.images, 128), config, packer(model.strides, config.loss), range(4))
+    source = Batches(
+        split, ImageStore(split.images, 128), config, packer(model.strides, model.needs_nms, config.loss), range(4)
+    )
     step, batch, losses = Step(model, config, world, 4), source[Request(0, 0, 128, True)].to(world.device), []
     run = wrap(step, world, False, None)
     for index in range(steps):
         step.prepare_update(0.001 * (index + 1))
         losses.append(torch.stack(list(run(batch, True).values())).cpu())
-    assert not graphs or (isinstance(run, Replayed) and run.graphed.graphs)
+    assert device == "cpu" or (isinstance(run, Replayed) and run.graphed.graphs)
     return torch.stack(losses), torch.cat([own.detach().flatten().cpu() for own in model.parameters()]) - before
 
 
 @pytest.mark.parametrize(("names", "overrides"), CASES)
 def test_replayed_steps_are_those_of_a_cpu(few_shapes, names, overrides):
     expected, wanted = losses_of(few_shapes, "cpu", names, overrides, 6)
-    losses, moved = losses_of(few_shapes, "cuda", names, overrides, 6, graphs=True)
+    losses, moved = losses_of(few_shapes, "cuda", names, overrides, 6)
     torch.testing.assert_close(losses, expected, rtol=0.02, atol=0.01)
     assert (moved - wanted).norm() < 0.1 * wanted.norm()
 
@@ -64,7 +67,7 @@ def test_replayed_steps_are_those_of_a_cpu(few_shapes, names, overrides):
 @pytest.mark.parametrize(("names", "overrides"), CASES)
 def test_replayed_steps_learn_in_half_precision(few_shapes, names, overrides, precision):
     overrides = [*overrides, f"train.precision={precision}", "optimizer=muon"]
-    losses, moved = losses_of(few_shapes, "cuda", names, overrides, 80, graphs=True)
+    losses, moved = losses_of(few_shapes, "cuda", names, overrides, 80)
     assert moved.isfinite().all() and losses[-1].sum() < 0.9 * losses[0].sum()
 
 
@@ -109,7 +112,9 @@ def test_a_run_that_does_not_fit_the_memory_goes_on_in_parts(few_shapes, tmp_pat
     allowed = torch.cuda.memory_reserved() + 2**30
     torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
     try:
-        code, output = cli("train", "--data", few_shapes, "--out", tmp_path, "--epochs", 8, "schedule.sizes=[1.0]")
+        code, output = cli(
+            "train", "--data", few_shapes, "--out", tmp_path, "--epochs", 8, WATCHED, "schedule.sizes=[1.0]"
+        )
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert code == 0 and "ran out of memory on 12 images" in output and "epoch 8 of 8" in output
@@ -117,13 +122,13 @@ def test_a_run_that_does_not_fit_the_memory_goes_on_in_parts(few_shapes, tmp_pat
 
 def test_a_block_that_waits_for_the_device_runs_as_written(few_shapes, tmp_path, cli, monkeypatch):
     monkeypatch.setattr(SiLU, "forward", lambda self, x: x.relu() if x.isfinite().all() else x)
-    code, output = cli("train", "--data", few_shapes, "--out", tmp_path, *TINY, "--imgsz", 64, "--epochs", 16)
+    code, output = cli("train", "--data", few_shapes, "--out", tmp_path, *TINY, WATCHED, "--imgsz", 64, "--epochs", 16)
     assert code == 0 and "without CUDA graphs, since it needs the host" in output
 
 
 def test_predictions_are_replayed_from_several_threads(trained):
     files = sorted((trained[1] / "images/val").iterdir())
-    models = [detector.load(trained[0], device="cuda") for _ in range(2)]
+    models = [detector.load(trained[0], device="cuda", cuda_graph=None) for _ in range(2)]
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda index: models[index % 2](files[index % 16]).boxes, range(64)))
     expected = [result.boxes for result in detector.load(trained[0], device="cpu")(files)]

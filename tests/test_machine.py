@@ -93,6 +93,20 @@ def test_no_garbage_is_collected_during_a_capture(monkeypatch):
     assert collecting == [(False, True)] * 3 + [(True, False)] and gc.isenabled()
 
 
+@pytest.mark.parametrize(
+    ("function", "has_room", "replays"),
+    [(torch.sin, True, 3), (torch.sin, False, 0), (lambda x: x * x.item(), True, 0)],
+    ids=["plain", "cramped", "reading"],
+)
+def test_a_watched_function_is_replayed_only_if_it_can_be(monkeypatch, function, has_room, replays):
+    monkeypatch.setattr(torch, "cuda", cuda := MagicMock())
+    monkeypatch.setattr("detector.engine.cuda_graphs._has_room", lambda: has_room)
+    graphed = Graphed(function, trusted=False)
+    for _ in range(6):
+        graphed(torch.ones(1))
+    assert cuda.CUDAGraph.return_value.replay.call_count == replays
+
+
 def test_tensorrt_builds_without_tf32_and_a_failed_run_is_an_error(monkeypatch, tmp_path):
     library, info = MagicMock(), ModelInfo(["a"], [64, 64])
     monkeypatch.setitem(sys.modules, "tensorrt", library)

@@ -123,11 +123,7 @@ def _predict(add: Add, parser: argparse.ArgumentParser) -> None:
         default="float32",
         help="float32 (default), bfloat16, float16 or auto, for a checkpoint or OpenVINO",
     )
-    add(
-        "--cuda-graph",
-        action=argparse.BooleanOptionalAction,
-        help="replay the model as a CUDA graph (default: if it can be)",
-    )
+    add("--cuda-graph", action="store_true", help="replay a checkpoint's model as a CUDA graph")
     add("--out", help="write here (default: the next of runs/predict1, runs/predict2 ..., unless only --json is given)")
     saved = "pictures (the default; videos too), crops of each object, or a dataset as yolo, voc or coco"
     add("--save", **_SEVERAL, metavar="WHAT", help=saved)

@@ -40,12 +40,16 @@ def bucket(count: int) -> int:
 
 
 def pack_targets(
-    labels: Sequence[Labels], size: Sequence[int], strides: Sequence[int], tiny_boxes: bool, p2_below: int = 0
+    labels: Sequence[Labels],
+    size: Sequence[int],
+    strides: Sequence[int],
+    tiny_boxes: bool,
+    p2_below: int = 0,
+    needs_nms: bool = True,
 ) -> Targets:
     """Pack the labels of a batch whose images have `size` (height, width).
 
-    With `tiny_boxes`, a box that holds no point takes the nearest. With `p2_below`, only a box that holds fewer points
-    than that on the other levels has P2's too.
+    With `tiny_boxes`, a box that holds no point takes the nearest. The last two arguments go to `_p2_apart`.
     """
     grid = _Grid(size, strides)
     image = np.repeat(np.arange(len(labels)), [len(sample.boxes) for sample in labels])  # (G,)
@@ -57,8 +61,8 @@ def pack_targets(
 
     windows = grid.windows(boxes)
     if p2_below and strides[_FINEST] == STRIDES["p2"]:
-        coarser_points = windows.span[:, _FINEST + 1 :].prod(2).sum(1)  # (G,)
-        windows.span[coarser_points >= p2_below, _FINEST] = 0
+        listed, windows = _p2_apart(windows, p2_below, needs_nms)
+        boxes, classes, image = boxes[listed], classes[listed], image[listed]
     tiny = (windows.point_counts() == 0) & tiny_boxes  # (G,)
     windows = grid.with_nearest_cells(windows, boxes, tiny)
 
@@ -82,9 +86,13 @@ def pack_targets(
     )
 
 
-def packer(strides: Sequence[int], config: LossConfig) -> Callable[[Sequence[Labels], Sequence[int]], Targets]:
+def packer(
+    strides: Sequence[int], needs_nms: bool, config: LossConfig
+) -> Callable[[Sequence[Labels], Sequence[int]], Targets]:
     """`pack_targets` for a model and a recipe. It can be sent to a worker process."""
-    return partial(pack_targets, strides=strides, tiny_boxes=config.tiny_boxes, p2_below=config.p2_below)
+    return partial(
+        pack_targets, strides=strides, tiny_boxes=config.tiny_boxes, p2_below=config.p2_below, needs_nms=needs_nms
+    )
 
 
 class _Windows(NamedTuple):
@@ -96,6 +104,23 @@ class _Windows(NamedTuple):
     def point_counts(self) -> np.ndarray:
         """(G,) over all levels."""
         return self.span.prod(2).sum(1)
+
+
+def _p2_apart(windows: _Windows, p2_below: int, needs_nms: bool) -> tuple[np.ndarray, _Windows]:
+    """P2 has three quarters of any box's points, and would crowd the other levels out of its best few.
+
+    So it gets only the boxes that hold fewer than `p2_below` points on those levels. Where NMS will choose between
+    them, such a box is listed twice: for P2 alone, and for the others, which then learn what they would without P2.
+    Returns which box each entry is, and the entries' windows.
+    """
+    coarser = _Windows(windows.first[:, 1:], windows.span[:, 1:]).point_counts()  # (G,)
+    is_large = coarser >= p2_below
+    is_twice = (coarser > 0) & ~is_large & needs_nms
+    span, for_p2 = windows.span.copy(), windows.span[is_twice]
+    span[is_large | is_twice, _FINEST] = 0
+    for_p2[:, 1:] = 0
+    listed = np.concatenate([np.arange(len(span)), np.flatnonzero(is_twice)])
+    return listed, _Windows(windows.first[listed], np.concatenate([span, for_p2]))
 
 
 class _Grid:

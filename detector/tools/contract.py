@@ -129,7 +129,7 @@ class _Trial:
         config = replace(self.config, train=replace(self.config.train, precision=precision))
         step = Step(copy.deepcopy(self.model), config, World(_CPU), batch_size=2)
         labels = Labels(np.array([[8, 8, 60, 50], [70, 20, 76, 25]], np.float32), np.zeros(2, int), np.zeros(2, bool))
-        targets = packer(self.model.strides, config.loss)([labels, labels], _SIZE)
+        targets = packer(self.model.strides, self.model.needs_nms, config.loss)([labels, labels], _SIZE)
         step.prepare_update(0.1)
         terms = step(Batch(torch.randint(256, (2, *_SIZE, 3), dtype=torch.uint8), targets), update)
         results = {**terms, **dict(step.model.named_parameters())}

@@ -47,7 +47,7 @@ class Trainer:
         self.config = config = blank.config
         self._blank, self.world, self.progress, self.started = blank, world, progress, started
 
-        pack = packer(model.strides, config.loss)
+        pack = packer(model.strides, model.needs_nms, config.loss)
         with world.failing_together():
             self.feed = Feed(data.train, config, pack, world)
             self.validator = Validator(data.val, config, pack, world, self.feed.spare_bytes)

@@ -90,7 +90,7 @@ class Step:
         self.batch_size, self.processes = batch_size, world.size
         self.steps_per_update = max(round(settings.accumulate_to / batch_size), 1)
         self.clip_norm = settings.clip_norm
-        self.has_plugins = bool(registry.named_in(asdict(config), registry.from_outside()))
+        self.has_plugins = bool(config.loss.extra or registry.named_in(asdict(config), registry.from_outside()))
 
         self.model = model.channels_last(self.device).train()
         set_norm_momentum(model, settings)

@@ -37,19 +37,23 @@ def wrap(step: Step, world: World, compiled: bool, cuda_graph: bool | None) -> R
         cast_together(step.model, step.learner, step.precision)
     # One process cannot take a step again while the others wait for its gradients.
     run = InProcesses(run, step) if world.size > 1 else InParts(run, step)
-    is_one_update = world.size == 1 and step.steps_per_update == 1
+    return Replayed(run, step, trusted=bool(cuda_graph)) if _replays(step, world, compiled, cuda_graph) else run
+
+
+def _replays(step: Step, world: World, compiled: bool, asked: bool | None) -> bool:
     if world.device.type != "cuda":
-        if cuda_graph:
+        if asked:
             log.warning("train.cuda_graph is left off, since the device is %s.", world.device)
-    elif cuda_graph and not is_one_update:
-        raise UserError("train.cuda_graph needs one GPU, and train.accumulate_to no larger than the batch.")
-    elif cuda_graph is None and is_one_update and step.has_plugins:
-        # Watching a few steps cannot show that a plugin will not do something else later in the run.
-        log.info("If your plugin does the same in every step, train.cuda_graph=true makes training faster.")
-    elif cuda_graph is not False and is_one_update:
-        # A compiled step cannot be watched, so whoever compiles asks for its graphs too.
-        run = Replayed(run, step, trusted=bool(cuda_graph)) if cuda_graph or not compiled else run
-    return run
+        return False
+    if world.size > 1 or step.steps_per_update > 1:
+        if asked:
+            raise UserError("train.cuda_graph needs one GPU, and train.accumulate_to no larger than the batch.")
+        return False
+    # A compiled step cannot be watched, and a few steps cannot show what a plugin will do later in the run.
+    if asked is None and (compiled or step.has_plugins):
+        log.info("If your model and loss do the same in every step, train.cuda_graph=true can replay them.")
+        return False
+    return asked is not False
 
 
 class Compiled:

@@ -211,15 +211,23 @@ def test_the_worked_example_of_assigning(monkeypatch):
     torch.testing.assert_close(by_point, torch.tensor([[0.6, 0, 0, 0], [0, 0.8, 0, 0.2]]))
 
 
+@pytest.mark.parametrize("needs_nms", [True, False])
 @pytest.mark.parametrize("seed", range(4))
-def test_only_boxes_with_few_coarser_points_have_those_of_p2(seed):
+def test_only_boxes_with_few_coarser_points_have_those_of_p2(seed, needs_nms):
     strides, labels = [4, *STRIDES], random_labels(np.random.default_rng(seed), 20)
     points, of_point = anchor_points([torch.zeros(1, 1, SIZE[0] // s, SIZE[1] // s) for s in strides], strides)
-    targets, is_p2 = pack_targets([labels], SIZE, strides, False, p2_below=20), of_point[:, 0] == 4
-    for index, box in enumerate(torch.tensor(labels.boxes[~labels.ignore])):
+    targets, is_p2 = pack_targets([labels], SIZE, strides, False, 20, needs_nms), of_point[:, 0] == 4
+    expected, again = [], []
+    for box in torch.tensor(labels.boxes[~labels.ignore]):
         inside = ((points > box[:2]) & (points < box[2:])).all(1)
-        expected = inside & ~is_p2 if (inside & ~is_p2).sum() >= 20 else inside
+        coarser = inside & ~is_p2
+        if needs_nms and 0 < coarser.sum() < 20:
+            again.append((box, inside & is_p2))
+        expected.append((box, coarser if coarser.sum() >= (1 if needs_nms else 20) else inside))
+    assert bool(again) == needs_nms
+    for index, (box, own) in enumerate(expected + again):
         listed = targets.candidates[targets.row_box == index]
-        assert sorted(listed[listed >= 0].tolist()) == expected.nonzero()[:, 0].tolist()
+        assert sorted(listed[listed >= 0].tolist()) == own.nonzero()[:, 0].tolist()
+        assert torch.equal(targets.boxes[index], box)
     without_p2 = (pack_targets([labels], SIZE, STRIDES, True, below) for below in (0, 20))
     torch.testing.assert_close(*without_p2)

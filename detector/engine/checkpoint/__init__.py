@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from detector import __version__, registry
 from detector.config import config_from_dict
@@ -42,11 +41,6 @@ class Checkpoint:
         config = dataclasses.asdict(self.config)
         replaced = registry.named_in(config, {*self.replaced, *registry.REPLACED})
         content = {"format": FORMAT, "version": __version__, **vars(self), "config": config, "replaced": replaced}
-        if on_gpu := [tensor.device for tensor in self.weights.values() if tensor.is_cuda]:
-            # Left to itself, torch.save would wait for the GPU once for each of a thousand tensors.
-            for key in ("weights", "training"):
-                content[key] = tree_map_only(Tensor, lambda own: own.to("cpu", non_blocking=True), content[key])
-            torch.cuda.current_stream(on_gpu[0]).synchronize()
         torch.save(content, buffer := io.BytesIO())
         return buffer.getvalue()
 

@@ -60,7 +60,7 @@ class _Gradients:
         self.device, self.size = device, (config.train.imgsz, config.train.imgsz)
         self.at_once = AtOnce("Measuring the starting weights", most=config.train.batch)
         plain = replace(config, augment=replace(config.augment, degrees=0, closing=ClosingConfig(0, 0)))
-        self.pack = packer(model.strides, config.loss)
+        self.pack = packer(model.strides, model.needs_nms, config.loss)
         store = ImageStore(split.images, config.train.imgsz, pixel_range=config.data.pixel_range)
         source = Batches(split, store, plain, self.pack, range(len(split)))
         self.images, self.labels = source.samples(Request(0, 0, config.train.imgsz, mosaic=False, flips=False))

@@ -67,5 +67,7 @@ def _pictures(model: Detector, split: Split, config: Config) -> torch.Tensor:
     side = min(config.train.imgsz, _LARGEST_SIDE)
     some = split.take(np.random.default_rng(config.train.seed).permutation(len(split)) < _PICTURES)
     store = ImageStore(some.images, side, pixel_range=config.data.pixel_range)
-    batches = Batches(some, store, config, packer(model.strides, config.loss), range(min(_PICTURES, 8 * len(some))))
+    batches = Batches(
+        some, store, config, packer(model.strides, model.needs_nms, config.loss), range(min(_PICTURES, 8 * len(some)))
+    )
     return batches.samples(Request(0, 0, side, mosaic=True))[0]
