@@ -122,11 +122,12 @@ def _difference(run: Run, before: Config) -> str | None:
 
 def _complete(waiting: deque[Run], devices: list[str], protocol: str) -> None:
     running: dict[int, tuple[Run, Popen[bytes]]] = {}  # by the place in `devices`, which may repeat one
+    threads = max(torch.get_num_threads() // len(devices), 1)  # Threads that wait for a shared core are very slow.
     try:
         while waiting or running:
             for place, device in enumerate(devices):
                 if waiting and place not in running:
-                    running[place] = waiting[0], _start(waiting.popleft(), device, protocol)
+                    running[place] = waiting[0], _start(waiting.popleft(), device, protocol, threads)
             time.sleep(0.1)
             for place, (run, child) in list(running.items()):
                 if child.poll() is not None:
@@ -140,7 +141,7 @@ def _complete(waiting: deque[Run], devices: list[str], protocol: str) -> None:
             child.wait()
 
 
-def _start(run: Run, device: str, protocol: str) -> Popen[bytes]:
+def _start(run: Run, device: str, protocol: str, threads: int) -> Popen[bytes]:
     log.info("%s, %s, seed %d: training on %s", run.dataset, run.variant, run.config.train.seed, device)
     last = run.folder / "run/last.pt"  # is scored, since best.pt was chosen on the very images that are scored
     if last.exists():
@@ -157,4 +158,5 @@ def _start(run: Run, device: str, protocol: str) -> Popen[bytes]:
     commands = [["train", *train, *common], ["evaluate", *evaluate, *common]]
     with open(run.folder / "log.txt", "ab") as file:
         package_home = Path(__file__).resolve().parents[2]
-        return Popen([sys.executable, "-c", _CHILD, package_home, json.dumps(commands)], stdout=file, stderr=file)
+        child = [sys.executable, "-c", _CHILD, str(package_home), json.dumps(commands)]
+        return Popen(child, stdout=file, stderr=file, env=os.environ | {"OMP_NUM_THREADS": str(threads)})

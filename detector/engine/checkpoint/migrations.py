@@ -69,7 +69,6 @@ _RECIPE_OF_FORMAT_3 = {
     "loss": {"classes": "bce", "weight_by_class": {}, "p2_below": 0},
     "augment": {"mosaic_pool": 0},
     "finetune": {"fit_steps": 0},
-    "train": {"cuda_graph": False},
 }
 
 # Each is under the format that it starts from.
