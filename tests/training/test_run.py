@@ -114,7 +114,7 @@ def test_early_stopping(few_shapes, tmp_path):
 
 
 def test_a_timed_run_finishes_its_schedule_and_resumes(few_shapes, tmp_path, monkeypatch):
-    clock, rows = iter(np.arange(1, 1e5, 0.5).tolist()), []
+    clock, rows = iter(np.arange(1, 1e5, 0.25).tolist()), []
     ticking = type("Clock", (), {"monotonic": staticmethod(lambda: next(clock))})
     for module in ("run", "loop", "schedule"):
         monkeypatch.setattr(f"detector.training.{module}.time", ticking)
@@ -122,8 +122,7 @@ def test_a_timed_run_finishes_its_schedule_and_resumes(few_shapes, tmp_path, mon
         detector.train(few_shapes, tmp_path, overrides=QUICK, minutes=1, on_epoch=stop_after(3))
     detector.resume(tmp_path, on_epoch=rows.append)
     assert rows[0]["epoch"] == 4 and 50 < rows[-1]["seconds"] <= 60
-    # The rate is that at the last step's start, and a step with a validation before it is nearly a tenth of this run.
-    assert "val/map" in rows[-1] and rows[-1]["lr"] < 0.2 * rows[0]["lr"]
+    assert "val/map" in rows[-1] and rows[-1]["lr"] < 0.1 * rows[0]["lr"]
 
 
 def test_a_full_disk_keeps_the_previous_checkpoint(few_shapes, tmp_path, monkeypatch):
