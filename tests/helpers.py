@@ -179,3 +179,12 @@ def printed_by(*words):
     """Run a command in this process. Returns its exit code and all that it printed."""
     with redirect_stdout(output := io.StringIO()), redirect_stderr(output):
         return main(list(map(str, words))), output.getvalue()
+
+
+def words_for(command, trained, data):
+    """What one of the smaller commands needs besides `--out`."""
+    return {
+        "explain": ["--weights", trained[0], trained[1] / "images/val/val0001.jpg"],
+        "compare": [trained[0], trained[0].with_name("last.pt")],
+        "check-data": ["--weights", trained[0], "--data", data],
+    }[command]

@@ -18,7 +18,7 @@ from detector.model import Detector
 from detector.training.processes import World
 from detector.training.step import Step
 from detector.training.wrappers import Replayed, wrap
-from tests.helpers import TINY
+from tests.helpers import TINY, words_for
 
 pytestmark = pytest.mark.cuda
 
@@ -85,11 +85,7 @@ def test_evaluate_and_predict_give_the_cpus_answers(trained, tmp_path, cli):
 
 @pytest.mark.parametrize("command", ["explain", "compare", "check-data"])
 def test_the_smaller_commands(trained, few_shapes, tmp_path, cli, command):
-    words = {
-        "explain": ["--weights", trained[0], trained[1] / "images/val/val0001.jpg"],
-        "compare": [trained[0], trained[0].with_name("last.pt")],
-        "check-data": ["--weights", trained[0], "--data", few_shapes],
-    }[command]
+    words = words_for(command, trained, few_shapes)
     assert cli(command, *words, "--out", tmp_path, "--device", "cuda")[0] == 0 and any(tmp_path.iterdir())
 
 

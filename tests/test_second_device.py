@@ -24,7 +24,7 @@ from detector.training.processes import World
 from detector.training.step import Step
 from detector.training.validation import Validator
 from detector.training.wrappers import wrap
-from tests.helpers import QUICK, TINY, picture, printed_by, put, stop_after, tensors, voc_xml
+from tests.helpers import QUICK, TINY, picture, printed_by, put, stop_after, tensors, voc_xml, words_for
 
 ON_DEVICE = ["--device", "pretend"]
 # The larger scales have no operator that the smallest lacks.
@@ -201,11 +201,7 @@ def test_evaluate_and_predict_give_the_cpus_answers(second_device, trained, tmp_
 @pytest.mark.slow
 @pytest.mark.parametrize("command", ["explain", "compare", "check-data"])
 def test_the_smaller_commands(second_device, trained, few_shapes, tmp_path, command):
-    words = {
-        "explain": ["--weights", trained[0], trained[1] / "images/val/val0001.jpg"],
-        "compare": [trained[0], trained[0].with_name("last.pt")],
-        "check-data": ["--weights", trained[0], "--data", few_shapes],
-    }[command]
+    words = words_for(command, trained, few_shapes)
     (code, _), tally = second_device(printed_by, command, *words, "--out", tmp_path, *ON_DEVICE)
     assert code == 0 and tally.inputs and any(tmp_path.iterdir())
 
