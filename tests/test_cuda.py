@@ -40,14 +40,14 @@ def _without_tf32(monkeypatch):
 def losses_of(data, device, names, overrides, steps):
     """The terms of each step on one batch, and how far the weights have moved."""
     torch.manual_seed(0)
-    config = load_config(names, ["train.precision=float32", "optimizer=sgd", "train.accumulate_to=0", *overrides])
+    config = load_config(names, [WATCHED, "train.precision=float32", "optimizer=sgd", *overrides])
     world, model, split = World(torch.device(device)), Detector(config.model, 3), Dataset(data).split("train")
     before = torch.cat([own.detach().flatten() for own in model.parameters()])
     source = Batches(
         split, ImageStore(split.images, 128), config, packer(model.strides, model.needs_nms, config.loss), range(4)
     )
     step, batch, losses = Step(model, config, world, 4), source[Request(0, 0, 128, True)].to(world.device), []
-    run = wrap(step, world, False, None)
+    run = wrap(step, world, config, False)
     for index in range(steps):
         step.prepare_update(0.001 * (index + 1))
         losses.append(torch.stack(list(run(batch, True).values())).cpu())

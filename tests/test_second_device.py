@@ -45,7 +45,7 @@ def steps(data, device, names, overrides, count=2):
     from tests.second_device import tally
 
     step, batches, _ = parts(data, device, names, overrides)
-    run, marks, losses = wrap(step, World(step.device), False, False), {}, []
+    run, marks, losses = wrap(step, World(step.device), load_config(), False), {}, []
     step.optimizer.register_step_pre_hook(lambda *_: marks.update(update=copy.deepcopy(tally)))
     for index in range(count):
         marks["start"] = copy.deepcopy(tally)

@@ -54,7 +54,7 @@ class Trainer:
         self.steps_per_epoch = self.feed.source.steps
 
         self.step = Step(model, config, world, self.feed.batch)
-        self.run_step = wrap(self.step, world, self._should_compile(), config.train.cuda_graph)
+        self.run_step = wrap(self.step, world, config, self._should_compile())
 
         self.schedule = Schedule(config, self.steps_per_epoch)
         if config.train.minutes:

@@ -5,13 +5,11 @@ trained weights also hooks `finetune/restraint.py` onto the optimiser, which tak
 """
 
 import copy
-from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import nn
 
-from detector import registry
 from detector.hardware import autocast, choose_precision
 from detector.loss import Criterion
 from detector.loss.branch import Normaliser, one_process_normaliser
@@ -90,7 +88,6 @@ class Step:
         self.batch_size, self.processes = batch_size, world.size
         self.steps_per_update = max(round(settings.accumulate_to / batch_size), 1)
         self.clip_norm = settings.clip_norm
-        self.has_plugins = bool(config.loss.extra or registry.named_in(asdict(config), registry.from_outside()))
 
         self.model = model.channels_last(self.device).train()
         set_norm_momentum(model, settings)

@@ -5,6 +5,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -12,10 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from detector import log
+from detector import log, registry
 from detector.engine.cuda_graphs import Graphed
 from detector.errors import UserError
 from detector.hardware import AtOnce, is_out_of_memory
+from detector.schema import Config
 from detector.structures import Batch, Targets, Terms
 from detector.training.casting import cast_together
 from detector.training.processes import World
@@ -28,8 +30,7 @@ _RENAMED = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).
 _OWN_BUFFERS: dict[str, Any] = {"forward_sync_buffers" if _RENAMED else "broadcast_buffers": False}
 
 
-def wrap(step: Step, world: World, compiled: bool, cuda_graph: bool | None) -> RunStep:
-    """With None for `cuda_graph`, graphs are used where they are known to change nothing."""
+def wrap(step: Step, world: World, config: Config, compiled: bool) -> RunStep:
     run: RunStep = step
     if compiled:
         run = Compiled(run, step)
@@ -37,10 +38,13 @@ def wrap(step: Step, world: World, compiled: bool, cuda_graph: bool | None) -> R
         cast_together(step.model, step.learner, step.precision)
     # One process cannot take a step again while the others wait for its gradients.
     run = InProcesses(run, step) if world.size > 1 else InParts(run, step)
-    return Replayed(run, step, trusted=bool(cuda_graph)) if _replays(step, world, compiled, cuda_graph) else run
+    if _replays(step, world, config, compiled):
+        run = Replayed(run, step, trusted=bool(config.train.cuda_graph))
+    return run
 
 
-def _replays(step: Step, world: World, compiled: bool, asked: bool | None) -> bool:
+def _replays(step: Step, world: World, config: Config, compiled: bool) -> bool:
+    asked = config.train.cuda_graph  # None leaves it to us: graphs are used where they are known to change nothing.
     if world.device.type != "cuda":
         if asked:
             log.warning("train.cuda_graph is left off, since the device is %s.", world.device)
@@ -50,7 +54,8 @@ def _replays(step: Step, world: World, compiled: bool, asked: bool | None) -> bo
             raise UserError("train.cuda_graph needs one GPU, and train.accumulate_to no larger than the batch.")
         return False
     # A compiled step cannot be watched, and a few steps cannot show what a plugin will do later in the run.
-    if asked is None and (compiled or step.has_plugins):
+    has_plugins = config.loss.extra or registry.named_in(asdict(config), registry.from_outside())
+    if asked is None and (compiled or has_plugins):
         log.info("If your model and loss do the same in every step, train.cuda_graph=true can replay them.")
         return False
     return asked is not False

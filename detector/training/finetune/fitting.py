@@ -1,7 +1,7 @@
 """Teaching a new stage or head to give what the trained one in its place gave. Shapes: N pictures, A anchor points."""
 
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import cycle
 from typing import Any, NamedTuple
 
@@ -29,6 +29,20 @@ class Effort(NamedTuple):
 
     steps: int
     seconds: float
+
+
+class _Answers(NamedTuple):
+    """What the old head says at each point."""
+
+    boxes: Tensor  # (N, A, 4)
+    bins: Tensor | None  # (N, A, 4, R) probabilities, if it has YOLOv8's kind of boxes
+    scores: Tensor  # (N, A, known classes)
+    weights: Tensor  # (N, A): a box matters where anything is seen.
+
+
+def joined(batches: Sequence[Any]) -> Any:
+    """Nests of tensors that are alike, as one that holds the pictures of them all."""
+    return tree_map(lambda *parts: torch.cat(parts) if isinstance(parts[0], Tensor) else parts[0], *batches)
 
 
 def as_many_as_fit(pictures: Tensor, maps_of_one: Any) -> Tensor:
@@ -66,16 +80,10 @@ def fit_head(
 ) -> None:
     """Levels that the old model lacks are the finest, so their points come first. They are taught to find nothing."""
     with torch.no_grad():
-        example = model.features(to_input(pictures[:1]))
-        pictures = as_many_as_fit(pictures, example)
-        parts = pictures.split(BATCH)
-        features = tree_map(lambda *own: torch.cat(own), *(model.features(to_input(part)) for part in parts))
-        outputs = [old(to_input(part)) for part in parts]
-        found, bins = [old.decode(own) for own in outputs], [_bins(own) for own in outputs]
-    old_bins = None if bins[0] is None else torch.cat([own.softmax(3).half() for own in bins if own is not None])
-    boxes = torch.cat([own.boxes for own in found])  # (N, A, 4)
-    weights = torch.cat([own.scores.amax(2) for own in found])  # (N, A): a box matters where anything is seen.
-    scores = torch.cat([own.scores[..., list(rows.values())] for own in found])  # (N, A, known classes)
+        pictures = as_many_as_fit(pictures, model.features(to_input(pictures[:1])))
+        pictures = as_many_as_fit(pictures, _answers(old, pictures[:1], rows))
+        features = joined([model.features(to_input(part)) for part in pictures.split(BATCH)])
+        answers = joined([_answers(old, part, rows) for part in pictures.split(BATCH)])
 
     # A new level has most of the points and little to learn, so most steps leave it out if the head allows that.
     fewer = {level: features[level] for level in old.levels}
@@ -86,17 +94,25 @@ def fit_head(
     def loss(chosen: Tensor) -> Tensor:
         predictions = model.head(_of_pictures(next(turns), chosen))
         own, own_bins = model.decode(predictions), _bins(predictions)
-        new_points = own.boxes.shape[1] - boxes.shape[1]
-        box_losses = _BOX_WEIGHT * (1 - BoxPair(own.boxes[:, new_points:], boxes[chosen]).ciou())  # (B, A)
-        if own_bins is not None and old_bins is not None and own_bins.shape[3] == old_bins.shape[3]:
+        wanted = _of_pictures(answers, chosen)
+        new_points = own.boxes.shape[1] - wanted.boxes.shape[1]
+        box_losses = _BOX_WEIGHT * (1 - BoxPair(own.boxes[:, new_points:], wanted.boxes).ciou())  # (B, A)
+        if own_bins is not None and wanted.bins is not None and own_bins.shape[3] == wanted.bins.shape[3]:
             # The right mean could come from any distribution, and training would then begin by undoing it.
-            box_losses = box_losses - (old_bins[chosen] * own_bins[:, new_points:].log_softmax(3)).sum(3).mean(2)
-        targets = F.pad(scores[chosen], (0, 0, new_points, 0))
+            box_losses = box_losses - (wanted.bins * own_bins[:, new_points:].log_softmax(3)).sum(3).mean(2)
+        targets = F.pad(wanted.scores, (0, 0, new_points, 0))
         class_sum = F.binary_cross_entropy(own.scores.index_select(2, known), targets, reduction="sum")
-        return ((box_losses * weights[chosen]).sum() + class_sum) / weights[chosen].sum().clamp(min=1)
+        return ((box_losses * wanted.weights).sum() + class_sum) / wanted.weights.sum().clamp(min=1)
 
     # The optimiser knows a head by its name. Any branches that were taken are right already, and stay as they are.
     _fit(nn.ModuleDict({"head": model.head}), taken, 0, loss, len(pictures), effort)
+
+
+def _answers(old: Detector, pictures: Tensor, rows: Mapping[int, int]) -> _Answers:
+    predictions = old(to_input(pictures))
+    found, logits = old.decode(predictions), _bins(predictions)
+    bins = None if logits is None else logits.softmax(3).half()
+    return _Answers(found.boxes, bins, found.scores[..., list(rows.values())], found.scores.amax(2))
 
 
 def _bins(predictions: Any) -> Tensor | None:
@@ -130,7 +146,7 @@ def _fit(
     peaks = [group["lr"] for group in optimizer.param_groups]
     module.train()
     settings = FinetuneConfig(rate, keep_statistics=True, memory=0, classes={}, fit_steps=0)
-    restrain(module, optimizer, plan_restraint(module, taken, {}, settings), pull=0)
+    restrain(module, optimizer, plan_restraint(module, dict.fromkeys(taken, rate), {}, settings), pull=0)
     started = time.monotonic()
     # The batches are drawn beforehand, so that no step waits for the device.
     batches = torch.rand(effort.steps, pictures).argsort(1)[:, :BATCH].to(next(module.parameters()).device)

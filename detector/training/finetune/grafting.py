@@ -16,13 +16,21 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from detector import log
 from detector.model import Detector, to_input
 from detector.model.cost import stages_of
 from detector.model.heads import ClassOutput
-from detector.training.finetune.fitting import BATCH, Effort, as_many_as_fit, factors, fit_head, fit_stage, missed
+from detector.training.finetune.fitting import (
+    BATCH,
+    Effort,
+    as_many_as_fit,
+    factors,
+    fit_head,
+    fit_stage,
+    joined,
+    missed,
+)
 
 _NEAR_ENOUGH = 1e-4  # the share of a map's energy that may be missed with no fit
 _FEW = 2 * BATCH  # pictures, for what is only measured
@@ -126,7 +134,7 @@ def _record(model: Detector, path: str, pictures: Tensor) -> _Call:
                 model.features(to_input(part))
     if not calls:  # It is a part that only its owner calls, or none does.
         return _Call((), None)
-    return tree_map(lambda *parts: torch.cat(parts) if isinstance(parts[0], Tensor) else parts[0], *calls)
+    return joined(calls)
 
 
 @torch.no_grad()

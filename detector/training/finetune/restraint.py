@@ -1,6 +1,6 @@
 """Moving carried-over tensors gently and fresh ones at the full rate, in one run and with any optimiser."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,13 +24,14 @@ NOTHING_CARRIED = Carried({}, {}, [])
 
 
 def plan_restraint(
-    model: nn.Module, taken: Collection[str], new_rows: Mapping[str, list[int]], settings: FinetuneConfig
+    model: nn.Module, rates: Mapping[str, float], new_rows: Mapping[str, list[int]], settings: FinetuneConfig
 ) -> Carried:
-    rate = 1.0 if settings.rate is None else settings.rate
-    parameters = {name: own.detach() for name, own in model.named_parameters() if name in taken and rate < 1}
+    """`rates` gives each tensor that was carried over its share of the full rate."""
+    parameters = {name: own.detach() for name, own in model.named_parameters() if rates.get(name, 1) < 1}
     normalised = normalised_kernels(model)
     shares: dict[str, float | Tensor] = {}
     for name, parameter in parameters.items():
+        rate = rates[name]
         if new_rows.get(name):
             shares[name] = torch.full([len(parameter)], rate).index_fill(0, torch.tensor(new_rows[name]), 1)
         elif name in normalised:
@@ -42,7 +43,7 @@ def plan_restraint(
     whole = {name: own for name, own in parameters.items() if not new_rows.get(name)}
     anchors = {name: own.clone() for name, own in whole.items()} if settings.memory else {}
     norms = [path for path, module in model.named_modules() if isinstance(module, nn.BatchNorm2d)]
-    kept = [path for path in norms if f"{path}.running_mean" in taken] if settings.keep_statistics else []
+    kept = [path for path in norms if f"{path}.running_mean" in rates] if settings.keep_statistics else []
     return Carried(shares, anchors, kept)
 
 

@@ -94,10 +94,8 @@ def begin(resolve: Resolve, start: Checkpoint | None, data: TrainingData, world:
     recipe.complete(config.finetune, rate, len(data.train), same_inputs=not carried.fresh or fitted is not None)
     statistics = ", and keep their batch-norm statistics" if config.finetune.keep_statistics else ""
     log.info("Carried-over tensors move at finetune.rate=%g of the full rate%s: %s.", rate, statistics, reason)
-    restraint = plan_restraint(model, set(carried.taken), carried.new_rows, config.finetune)
-    quicker = replace(config.finetune, rate=max(rate, recipe.LEAST_FITTED_RATE))
-    restraint.shares.update(plan_restraint(model, fitted or (), new_rows, quicker).shares)
-    return Beginning(config, classes, model, restraint)
+    rates = dict.fromkeys(carried.taken, rate) | dict.fromkeys(fitted or (), max(rate, recipe.LEAST_FITTED_RATE))
+    return Beginning(config, classes, model, plan_restraint(model, rates, new_rows, config.finetune))
 
 
 def begin_keeping(resolve: Resolve, start: Checkpoint, data: TrainingData, world: World) -> Beginning:

@@ -16,9 +16,9 @@ def small_model():
 
 
 def restrained(model, optimizer, rate=0.1, keep_statistics=False, pull=0.0):
-    taken = [name for name in model.state_dict() if not name.startswith("2.")]
+    rates = {name: rate for name in model.state_dict() if not name.startswith("2.")}
     settings = FinetuneConfig(rate, keep_statistics, memory=pull, classes={}, fit_steps=0)
-    restrain(model, optimizer, plan_restraint(model, taken, {"3.weight": [2], "3.bias": [2]}, settings), pull)
+    restrain(model, optimizer, plan_restraint(model, rates, {"3.weight": [2], "3.bias": [2]}, settings), pull)
     return optimizer
 
 
