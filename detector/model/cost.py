@@ -64,5 +64,6 @@ def stages_of(module: nn.Module, prefix: str = "") -> list[tuple[str, nn.Module]
     found = []
     for name, child in module.named_children():
         holds_stages = any(isinstance(inner, Stage) for inner in list(child.modules())[1:])
-        found += stages_of(child, f"{prefix}{name}.") if holds_stages else [(prefix + name, child)]
+        is_container = type(child) is nn.ModuleDict
+        found += stages_of(child, f"{prefix}{name}.") if holds_stages or is_container else [(prefix + name, child)]
     return found

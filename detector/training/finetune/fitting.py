@@ -31,6 +31,14 @@ class Effort(NamedTuple):
     seconds: float
 
 
+class Call(NamedTuple):
+    """What a module was given and gave, for all the pictures."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    output: Any
+
+
 class _Answers(NamedTuple):
     """What the old head says at each point."""
 
@@ -61,18 +69,16 @@ def missed(new: Tensor, old: Tensor) -> float:
     return float((new * factors(new, old) - old).square().sum() / old.square().sum().clamp(min=1e-12))
 
 
-def fit_stage(stage: nn.Module, taken: Collection[str], inputs: Any, wanted: Tensor, effort: Effort) -> float:
-    """`taken` are its trained tensors. Returns what is still `missed`."""
-    energy = wanted.square().mean().clamp(min=1e-12)
+def fit_stage(stage: nn.Module, taken: Collection[str], lesson: Call, effort: Effort) -> None:
+    """Teach the stage to give the lesson's output for its arguments. `taken` names its trained tensors, within it."""
+    energy = lesson.output.square().mean().clamp(min=1e-12)
 
     def loss(chosen: Tensor) -> Tensor:
-        output, target = stage(*_of_pictures(inputs, chosen)), wanted[chosen]
-        return (output * factors(output, target).detach().abs() - target).square().mean() / energy
+        args, kwargs, wanted = _of_pictures(lesson, chosen)
+        output = stage(*args, **kwargs)
+        return (output * factors(output, wanted).detach().abs() - wanted).square().mean() / energy
 
-    _fit(stage, taken, _TRAINED_RATE, loss, len(wanted), effort)
-    with torch.no_grad():
-        some = slice(4 * BATCH)
-        return missed(stage(*_of_pictures(inputs, some)), wanted[some])
+    _fit(stage, taken, _TRAINED_RATE, loss, len(lesson.output), effort)
 
 
 def fit_head(

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from detector.loader.store import ImageStore
 from detector.loss import packer
 from detector.model import Detector
 from detector.records import Split
-from detector.schema import Config
+from detector.schema import Config, ModelConfig
 from detector.training.finetune.fitting import Effort
 from detector.training.finetune.grafting import graft
 from detector.training.finetune.transfer import Transfer, transfer
@@ -26,19 +27,25 @@ _LEAST_TAKEN = 0.5  # of the weights. With less, this is another model, and not 
 _SHARE_OF_MINUTES = 0.04  # for each fit
 
 
+def is_changed(model: ModelConfig, start: Checkpoint, copied: Transfer) -> bool:
+    """Whether it may compute something else than the start. A part can go, or come with no tensor of its own."""
+    old = start.config.model
+    return bool(copied.fresh) or replace(model, head=old.head, added_classes=old.added_classes) != old
+
+
 def graft_new_parts(
     model: Detector,
     start: Checkpoint,
-    taken: Transfer,
+    copied: Transfer,
     rows: Mapping[int, int],
     split: Split,
     config: Config,
     world: World,
 ) -> list[str] | None:
-    """The names of the tensors that were fitted, or None if the new parts have been left as they were."""
+    """The names of the tensors that were set or fitted, or None if the new parts have been left as they were."""
     sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
-    share = sum(sizes.get(name, 0) for name in taken.taken) / sum(sizes.values())
-    if not config.finetune.fit_steps or not _LEAST_TAKEN <= share < 1:
+    share = sum(sizes.get(name, 0) for name in copied.taken) / sum(sizes.values())
+    if not config.finetune.fit_steps or share < _LEAST_TAKEN:
         return None
     try:
         old = start.build_model().requires_grad_(False)
@@ -56,7 +63,7 @@ def graft_new_parts(
             restore_statistics(old, split, config)  # Fused weights get their statistics where the maps are still right.
             transfer(model, old.eval().state_dict(), [rows.get(row) for row in range(len(split.classes))])
             models = model.channels_last(world.device), old.channels_last(world.device)
-            outcome = graft(*models, set(taken.taken), pictures, rows, effort), model.cpu().state_dict()
+            outcome = graft(*models, set(copied.taken), pictures, rows, effort), model.cpu().state_dict()
     fitted, weights = world.gather(outcome)[0] or ([], {})
     model.load_state_dict(weights)
     return fitted

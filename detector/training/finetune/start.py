@@ -24,7 +24,7 @@ from detector.schema import Config, ModelConfig
 from detector.training.finetune import recipe
 from detector.training.finetune.agreement import gradient_agreement
 from detector.training.finetune.keeping import extend
-from detector.training.finetune.new_parts import graft_new_parts
+from detector.training.finetune.new_parts import graft_new_parts, is_changed
 from detector.training.finetune.restraint import NOTHING_CARRIED, Carried, plan_restraint
 from detector.training.finetune.transfer import Transfer, class_outputs, transfer
 from detector.training.finetune.unfusing import restore_statistics
@@ -83,7 +83,9 @@ def begin(resolve: Resolve, start: Checkpoint | None, data: TrainingData, world:
         return Beginning(config, classes, model, NOTHING_CARRIED)
 
     fitted = None
-    if start and not _pretrained_backbone(model):  # Such a backbone knows things that the start's cannot teach it.
+    changed = bool(start and is_changed(config.model, start, carried))
+    # A pretrained backbone knows things that the start's cannot teach it.
+    if start and changed and not _pretrained_backbone(model):
         fitted = graft_new_parts(model, start, carried, rows, data.train, config, world)
     unknown = [row for row in range(len(classes)) if row not in rows]
     new_rows = carried.new_rows | dict.fromkeys(class_outputs(model) & set(fitted or ()), unknown)
@@ -91,7 +93,7 @@ def begin(resolve: Resolve, start: Checkpoint | None, data: TrainingData, world:
     restore_statistics(model, data.train, config)
     rate, reason = _choose_rate(config, start, model, carried, _new_share(data.train, matches), data, world)
     config = _with_fine_tuning_defaults(resolve, config, start, rate, len(data.train), world)
-    recipe.complete(config.finetune, rate, len(data.train), same_inputs=not carried.fresh or fitted is not None)
+    recipe.complete(config.finetune, rate, len(data.train), same_inputs=not changed or fitted is not None)
     statistics = ", and keep their batch-norm statistics" if config.finetune.keep_statistics else ""
     log.info("Carried-over tensors move at finetune.rate=%g of the full rate%s: %s.", rate, statistics, reason)
     rates = dict.fromkeys(carried.taken, rate) | dict.fromkeys(fitted or (), max(rate, recipe.LEAST_FITTED_RATE))
@@ -168,13 +170,20 @@ def _classes_of_head(start: Checkpoint, names: list[str]) -> list[str]:
 
 def _fit_model(model: ModelConfig, start: Checkpoint) -> None:
     """Shape the model so that all of the start's weights fit it, and none need downloading again."""
-    model.added_classes = []
+    model.added_classes, old = [], start.config.model
     head = {"type": model.head} if isinstance(model.head, str) else model.head
-    output = start.weights.get(f"head.{start.config.model.levels[0]}.classes.2.weight")
-    if isinstance(head, dict) and output is not None and registry.has_option("head", head, "class_width"):
-        model.head = {"class_width": output.shape[1]} | head
+    old_head = {"type": old.head} if isinstance(old.head, str) else old.head
+    if isinstance(head, dict) and isinstance(old_head, dict):
+        # Both branches' widths go by the finest level, unless they are given. Other kinds of head have other boxes.
+        branches = {"class_width": "classes"}
+        if head.get("type") == old_head.get("type") and model.levels[0] != old.levels[0]:
+            branches["box_width"] = "box"
+        for option, branch in branches.items():
+            output = start.weights.get(f"head.{old.levels[0]}.{branch}.2.weight")
+            if output is not None and registry.has_option("head", head, option):
+                model.head = head = {option: output.shape[1]} | head
     ours = {"type": model.backbone} if isinstance(model.backbone, str) else model.backbone
-    theirs = start.config.model.backbone
+    theirs = old.backbone
     if isinstance(ours, dict) and isinstance(theirs, dict):
         if ours.get("pretrained"):
             model.backbone = ours | {"pretrained": ours.get("name") != theirs.get("name")}
