@@ -122,11 +122,11 @@ def peer_model(source: object) -> Any:
     return model
 
 
-def time_peer_training(config: str, unit: str, count: int, **settings: Any) -> tuple[list[float], Any]:
+def time_peer_training(model: Any, unit: str, count: int, **settings: Any) -> tuple[list[float], Any]:
     """The seconds that each of the peer's first `count` batches or epochs takes, and its trainer."""
     import torch
 
-    model, starts, seconds = peer_model(f"{config}.yaml"), list[float](), []
+    starts, seconds = list[float](), []
 
     def note_end(trainer: Any) -> None:
         if trainer.device.type == "cuda":

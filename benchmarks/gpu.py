@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import inference
-from benchmarks.common import Bench, Row, time_peer_training, versus
+from benchmarks.common import Bench, Row, peer_model, time_peer_training, versus
 from detector.machine import cores
 
 FAST = ["train.cuda_graph=true", "train.paint_on_device=true"]
@@ -48,7 +48,7 @@ def our_rate(data: str, out: str, config: str, imgsz: int, overrides: list[str])
 
 def peer_rate(data: str, project: str, settings: dict[str, Any]) -> float:
     place = {"data": data, "project": project, "batch": 16, "val": False, "save": False}
-    seconds, trainer = time_peer_training("yolov8n", "epoch", 2, **place, **settings)
+    seconds, trainer = time_peer_training(peer_model("yolov8n.yaml"), "epoch", 2, **place, **settings)
     if _has_gpu() and not trainer.amp:
         raise RuntimeError("the peer switched mixed precision off, so the comparison would be unfair")
     return len(trainer.train_loader.dataset) / seconds[-1]

@@ -1,12 +1,11 @@
 """Which levels the peer's P2 model trains, as told by the gradient that its loss gives the class logits."""
 
-import contextlib
 from typing import Any
 
 import numpy as np
 
 from benchmarks.accuracy import TUNED
-from benchmarks.common import Bench, Row, peer_model
+from benchmarks.common import Bench, Row, peer_model, time_peer_training
 from detector.schema import STRIDES
 
 _STEPS, _AVERAGED = 100, 20
@@ -27,15 +26,9 @@ def peer_shares(data: str, project: str, imgsz: int) -> list[list[float]]:
 
         output["scores"].register_hook(note)
 
-    def stop_in_time(trainer: Any) -> None:
-        if len(shares) >= _STEPS:
-            raise InterruptedError
-
     model.add_callback("on_train_start", lambda trainer: trainer.model.model[-1].register_forward_hook(watch))
-    model.add_callback("on_train_batch_end", stop_in_time)
-    with contextlib.suppress(InterruptedError):
-        settings = TUNED | {"cache": False, "amp": False, "pretrained": False, "plots": False}
-        model.train(data=data, project=project, imgsz=imgsz, **settings)
+    settings = TUNED | {"cache": False, "amp": False}
+    time_peer_training(model, "batch", _STEPS, data=data, project=project, imgsz=imgsz, **settings)
     return shares
 
 

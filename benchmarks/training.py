@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import numpy as np
 
-from benchmarks.common import Bench, Row, median_ms, time_peer_training, versus
+from benchmarks.common import Bench, Row, median_ms, peer_model, time_peer_training, versus
 
 _LOADER_BATCHES = 157  # an epoch of voc
 
@@ -170,7 +170,7 @@ def our_steps(data: str, variants: list[list[str]], imgsz: int) -> list[float]:
 
 def peer_step(data: str, project: str) -> float:
     settings = {"batch": 8, "nbs": 8, "optimizer": "SGD", "channels_last": True, "device": "cpu"}
-    seconds, _ = time_peer_training("yolov8n", "batch", 9, data=data, project=project, **settings)
+    seconds, _ = time_peer_training(peer_model("yolov8n.yaml"), "batch", 9, data=data, project=project, **settings)
     return 1000 * statistics.median(seconds[2:])
 
 

@@ -60,7 +60,7 @@ def build(kind: str, spec: Spec, where: str, **offered: Any) -> Any:
 
     `where` is its config path, for messages.
     """
-    options = dict(spec) if isinstance(spec, Mapping) else {"type": spec}
+    options = as_mapping(spec)
     if not isinstance(name := options.pop("type", None), str):
         raise UserError(f"{where} must be a name, or a mapping with `type: NAME`; got {spec!r}.")
     if name not in PIECES[kind]:
@@ -70,6 +70,11 @@ def build(kind: str, spec: Spec, where: str, **offered: Any) -> Any:
         return PIECES[kind][name](**_arguments(inspect.signature(PIECES[kind][name]), options, offered, where))
     except ValueError as error:
         raise UserError(f"{where}: {error}") from error
+
+
+def as_mapping(spec: Spec) -> dict[str, Any]:
+    """A copy of the spec in its long form: a bare name stands for `{type: NAME}`."""
+    return dict(spec) if isinstance(spec, Mapping) else {"type": spec}
 
 
 def named_in(config: Any, pieces: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:

@@ -190,7 +190,7 @@ def _compensate(
         if wanted is None or wanted.shape != inputs[0].shape:
             return
         kernel = old.get_parameter(f"{path}.weight")
-        if path.startswith(f"{unfitted}.") and missed(inputs[0], wanted) > _UNRELATED:
+        if unfitted and path.startswith(f"{unfitted}.") and missed(inputs[0], wanted) > _UNRELATED:
             layer.weight.copy_(kernel)
             return
         by_channel = factors(inputs[0], wanted).view(layer.groups, 1, -1, 1, 1)

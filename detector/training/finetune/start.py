@@ -171,20 +171,17 @@ def _classes_of_head(start: Checkpoint, names: list[str]) -> list[str]:
 def _fit_model(model: ModelConfig, start: Checkpoint) -> None:
     """Shape the model so that all of the start's weights fit it, and none need downloading again."""
     model.added_classes, old = [], start.config.model
-    head = {"type": model.head} if isinstance(model.head, str) else model.head
-    old_head = {"type": old.head} if isinstance(old.head, str) else old.head
-    if isinstance(head, dict) and isinstance(old_head, dict):
-        # Both branches' widths go by the finest level, unless they are given. Other kinds of head have other boxes.
-        branches = {"class_width": "classes"}
-        if head.get("type") == old_head.get("type") and model.levels[0] != old.levels[0]:
-            branches["box_width"] = "box"
-        for option, branch in branches.items():
-            output = start.weights.get(f"head.{old.levels[0]}.{branch}.2.weight")
-            if output is not None and registry.has_option("head", head, option):
-                model.head = head = {option: output.shape[1]} | head
-    ours = {"type": model.backbone} if isinstance(model.backbone, str) else model.backbone
-    theirs = old.backbone
-    if isinstance(ours, dict) and isinstance(theirs, dict):
+    # Both branches' widths go by the finest level, unless they are given. Other kinds of head have other boxes.
+    head, branches = registry.as_mapping(model.head), {"class_width": "classes"}
+    if head.get("type") == registry.as_mapping(old.head).get("type") and model.levels[0] != old.levels[0]:
+        branches["box_width"] = "box"
+    for option, branch in branches.items():
+        output = start.weights.get(f"head.{old.levels[0]}.{branch}.2.weight")
+        if output is not None and registry.has_option("head", head, option):
+            model.head = head = {option: output.shape[1]} | head
+
+    ours, theirs = registry.as_mapping(model.backbone), old.backbone
+    if isinstance(theirs, dict):
         if ours.get("pretrained"):
             model.backbone = ours | {"pretrained": ours.get("name") != theirs.get("name")}
         # Some releases of Ultralytics gave YOLOv8 and YOLO11 this SPPF. Its tensors fit the usual one too.
