@@ -6,7 +6,7 @@ from detector.schema import FinetuneConfig
 
 LEAST_RATE, MOST_RATE = 0.01, 0.15
 BACKBONE_RATE = 0.02  # A backbone alone detects nothing, so there is nothing to measure.
-LEAST_FITTED_RATE = 0.04  # A part that was fitted to the old one has more to learn than the weights around it.
+_LEAST_FITTED_RATE = 0.04  # A part that was fitted to the old one has more to learn than the weights around it.
 _NEW_CLASS_RATE = 0.06  # the least that a dataset of only new classes gets
 _RATE_PER_AGREEMENT = 0.2
 _GENTLE_RATE = 0.04  # up to this, the weights know the data, and the run only adjusts them
@@ -18,6 +18,16 @@ def rate_for(agreement: float, new_share: float) -> float:
     """`agreement` is that of the gradients, and `new_share` the share of the boxes whose class is new."""
     rate = max(_RATE_PER_AGREEMENT * agreement, _NEW_CLASS_RATE * new_share, LEAST_RATE)
     return round(min(rate, MOST_RATE), 3)
+
+
+def rates_by_tensor(taken: list[str], fitted: list[str], rate: float, new_share: float) -> dict[str, float]:
+    """The share of the full rate for each tensor that is restrained. The others train as fresh ones do."""
+    rates = dict.fromkeys(taken, rate) | dict.fromkeys(fitted, max(rate, _LEAST_FITTED_RATE))
+    if new_share <= 0.5:
+        return rates
+    # The fit has taught a head nothing about most of what it must tell apart.
+    fitted_head = {name for name in fitted if name.startswith("head.")}
+    return {name: own for name, own in rates.items() if name not in fitted_head}
 
 
 def complete(settings: FinetuneConfig, rate: float, images: int, same_inputs: bool) -> None:

@@ -91,12 +91,13 @@ def begin(resolve: Resolve, start: Checkpoint | None, data: TrainingData, world:
     new_rows = carried.new_rows | dict.fromkeys(class_outputs(model) & set(fitted or ()), unknown)
     carried = carried._replace(taken=[*carried.taken, *(fitted or ())], new_rows=new_rows)
     restore_statistics(model, data.train, config)
-    rate, reason = _choose_rate(config, start, model, carried, _new_share(data.train, matches), data, world)
+    new_share = _new_share(data.train, matches)
+    rate, reason = _choose_rate(config, start, model, carried, new_share, data, world)
     config = _with_fine_tuning_defaults(resolve, config, start, rate, len(data.train), world)
     recipe.complete(config.finetune, rate, len(data.train), same_inputs=not changed or fitted is not None)
     statistics = ", and keep their batch-norm statistics" if config.finetune.keep_statistics else ""
     log.info("Carried-over tensors move at finetune.rate=%g of the full rate%s: %s.", rate, statistics, reason)
-    rates = dict.fromkeys(carried.taken, rate) | dict.fromkeys(fitted or (), max(rate, recipe.LEAST_FITTED_RATE))
+    rates = recipe.rates_by_tensor(carried.taken, fitted or [], rate, new_share)
     return Beginning(config, classes, model, plan_restraint(model, rates, new_rows, config.finetune))
 
 

@@ -148,6 +148,12 @@ def test_a_fitted_head_learns_a_new_class_at_the_full_rate(trained, tmp_path):
     assert shares["head.classes.weight"].tolist() == pytest.approx([0.1, 1, 0.1]) and shares["head.box.weight"] == 0.1
 
 
+def test_a_fitted_head_is_not_held_back_when_most_boxes_are_of_new_classes(trained, tmp_path):
+    new = ["finetune.classes.square=null", "finetune.classes.circle=null"]
+    shares = shares_of(trained, tmp_path, "model.head=shared_conv", *new)
+    assert "backbone.stem.conv.weight" in shares and not any(name.startswith("head.") for name in shares)
+
+
 def test_a_head_with_no_nms_starts_afresh(trained, tmp_path):
     shares = shares_of(trained, tmp_path, "model.head=dual")
     assert "backbone.stem.conv.weight" in shares and not any(name.startswith("head.one.") for name in shares)
