@@ -138,6 +138,15 @@ def test_a_fitted_part_keeps_what_an_unfitted_one_loses(trained, before, plugins
     assert fitted > before - 0.1 and plain < before - 0.3
 
 
+@pytest.mark.slow
+def test_deformable_blocks_that_are_swapped_back_keep_what_the_weights_know(trained, before, tmp_path):
+    start_of(trained, tmp_path / "with", "model.backbone.every.block=c2f_dcn", "model.neck.every.block=c2f_dcn")
+    deformable, back = (tmp_path / "with/best.pt", trained[1]), ["model.backbone.every=null", "model.neck.every=null"]
+    fitted = start_of(deformable, tmp_path / "fitted", *back, "finetune.fit_steps=100")
+    plain = start_of(deformable, tmp_path / "plain", *back, "finetune.fit_steps=0")
+    assert fitted > before - 0.1 and plain < before - 0.3
+
+
 def shares_of(trained, out, *overrides):
     start_of(trained, out, *overrides, "finetune.fit_steps=3")
     return load_checkpoint(out / "last.pt").training["carried"][0]
