@@ -3,13 +3,14 @@
 import json
 import os
 import shutil
+import subprocess
 from contextlib import contextmanager
 
 import pytest
 
 import detector
 from detector import UserError
-from tests.helpers import ROOT, put, write_layout
+from tests.helpers import ROOT, command, put, write_layout
 
 FOUND = '[{"image_id": 0, "category_id": 2, "bbox": [4, 4, 26, 26], "score": 0.5}]'
 
@@ -94,3 +95,12 @@ def test_a_folder_of_results_is_whole_or_absent(data, tmp_path):
     with pytest.raises(UserError, match="cannot be written"), files_of_at_most(1000):
         detector.evaluate(data, detections=found, out=tmp_path / "out", save="kitti")
     assert list((tmp_path / "out").iterdir()) == []
+
+
+def test_a_command_finishes_in_silence_when_its_reader_has_left(data, tmp_path):
+    put(tmp_path / "found.json", FOUND)
+    words = ["evaluate", "--detections", tmp_path / "found.json", "--data", data, "--json", tmp_path / "scores.json"]
+    with subprocess.Popen(command(*words), cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+        child.stdout.close()
+        complaint = child.stderr.read()
+    assert (child.returncode, complaint) == (0, b"") and (tmp_path / "scores.json").exists()

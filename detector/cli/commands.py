@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import detector
+from detector import log
 from detector.config import find_config, load_config, train_overrides
 from detector.errors import UserError
 from detector.files import write_json
@@ -14,7 +15,6 @@ from detector.outputs import check_outputs
 from detector.registry import LOADED_PLUGINS, load_plugins
 from detector.report.tables import to_text
 from detector.schema import Config
-from detector.text import printable
 from detector.traps import naming_view_errors
 
 Flags = dict[str, Any]  # the flags that were given, whose names are those of the engine's arguments
@@ -43,10 +43,6 @@ def _overrides(flags: Flags) -> list[str]:
     return [*train_overrides(settings), *flags.get("overrides", ())]
 
 
-def _show(text: str) -> None:
-    print(printable(text))
-
-
 def train(flags: Flags, started: float) -> None:
     if "resume" in flags and (fixed := sorted(flags.keys() - {"resume", "data", "device", "workers"})):
         raise UserError(f"A resumed run keeps its own settings; leave out: {', '.join(fixed)}.")
@@ -64,7 +60,7 @@ def train(flags: Flags, started: float) -> None:
 def evaluate(flags: Flags) -> None:
     from detector.report.evaluation import describe
 
-    _show(describe(detector.evaluate(**flags)))
+    log.info(describe(detector.evaluate(**flags)))
 
 
 def export(flags: Flags) -> None:
@@ -97,7 +93,7 @@ def summary(flags: Flags) -> None:
     figures = costs.pop("total") | {"imgsz": imgsz, "stages": costs}
     if "json" in flags:
         write_json(flags["json"], figures)
-    _show(f"{to_text(table)}\n\nGFLOPs are for one image of {imgsz} px.")
+    log.info(f"{to_text(table)}\n\nGFLOPs are for one image of {imgsz} px.")
     if flags.get("checks", bool(LOADED_PLUGINS)):
         _check_contract(config, flags["classes"])
 
@@ -108,9 +104,9 @@ def _check_contract(config: Config, classes: int) -> None:
     for outcome in check_contract(config, classes):
         if outcome.stops_training:
             raise UserError(f"This model would not train.\n{outcome.problem}")
-        _show(f"{'FAILS' if outcome.problem else 'ok   '}  {outcome.check}")
+        log.info(f"{'FAILS' if outcome.problem else 'ok   '}  {outcome.check}")
         if outcome.problem:
-            _show(textwrap.indent(outcome.problem, " " * 7))
+            log.info(textwrap.indent(outcome.problem, " " * 7))
 
 
 def check_data(flags: Flags) -> None:
@@ -121,7 +117,7 @@ def check_data(flags: Flags) -> None:
     if "weights" in flags:
         model = detector.load(flags["weights"], imgsz=flags.get("imgsz"), device=flags.get("device", "auto"))
     report = check_data(flags["data"], config, flags.get("out"), flags.get("json"), "overwrite" in flags, model)
-    _show(describe(report))
+    log.info(describe(report))
     if report["refusal"]:
         raise UserError(f"Training would be refused.\n{report['refusal']}")
 
@@ -129,8 +125,8 @@ def check_data(flags: Flags) -> None:
 def split(flags: Flags) -> None:
     from detector.tools.split import split_dataset
 
-    _show(to_text([{"split": name, "images": size} for name, size in split_dataset(**flags).items()]))
-    _show(f"Train on these lists with --data {flags['out']}")
+    log.info(to_text([{"split": name, "images": size} for name, size in split_dataset(**flags).items()]))
+    log.info(f"Train on these lists with --data {flags['out']}")
 
 
 def ablate(flags: Flags) -> None:
@@ -145,7 +141,7 @@ def ablate(flags: Flags) -> None:
 def compare(flags: Flags) -> None:
     from detector.studies.compare import compare
 
-    _show(f"{compare(**flags)}\n\nWrote the tables and figures to {flags['out']}")
+    log.info(f"{compare(**flags)}\n\nWrote the tables and figures to {flags['out']}")
 
 
 def explain(flags: Flags) -> None:

@@ -11,6 +11,7 @@ import signal
 import sys
 import threading
 import warnings
+from typing import TextIO
 
 from detector import log
 from detector.machine import cores
@@ -22,6 +23,16 @@ _MMAP_THRESHOLDS = (256 << 20, 32 << 20)  # glibc 2.34 and older refuse anything
 
 class Terminated(KeyboardInterrupt):
     """SIGTERM, which ends a command as tidily as Ctrl-C does."""
+
+
+class _Console(logging.StreamHandler[TextIO]):
+    """When the reader leaves, as `head` does, the command finishes its work in silence."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if isinstance(sys.exception(), BrokenPipeError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+        else:
+            super().handleError(record)
 
 
 def set_up_process() -> None:
@@ -51,7 +62,7 @@ def keep_freed_memory() -> None:
 def _log_to_console() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack a class name's letters
-    progress, problems = logging.StreamHandler(sys.stdout), logging.StreamHandler(sys.stderr)
+    progress, problems = _Console(sys.stdout), _Console(sys.stderr)
     progress.addFilter(lambda record: record.levelno < logging.WARNING)
     problems.setLevel(logging.WARNING)
     log.handlers, log.propagate = [progress, problems], False

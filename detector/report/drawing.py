@@ -21,16 +21,18 @@ _GAP, _TITLE_SIZE = 4, 15
 def draw_boxes(
     image: np.ndarray, boxes: np.ndarray, classes: np.ndarray, names: Sequence[str], scores: np.ndarray | None = None
 ) -> np.ndarray:
-    """A copy of an RGB image with captioned boxes. The first box lies on top."""
+    """A copy of an RGB image with captioned boxes. The first box lies on top, and captions lie over all outlines."""
     picture, side = np.array(image, order="C"), max(image.shape[:2])
+    captions = []
     for index in reversed(range(len(boxes))):
         x1, y1, x2, y2 = boxes[index].clip(-side, 2 * side).round().astype(int).tolist()
         colour = class_colour(int(classes[index]))
         for inset in range(max(round(side / 400), 2)):
             cv2.rectangle(picture, (x1 + inset, y1 + inset), (x2 - 1 - inset, y2 - 1 - inset), colour)
         if text := names[index] + ("" if scores is None else f" {scores[index]:.2f}"):
-            caption = _caption(text, colour, max(round(side / 55), 10))
-            _paste(picture, caption, min(x1, picture.shape[1] - caption.shape[1]), y1 - len(caption))
+            captions.append((_caption(text, colour, max(round(side / 55), 10)), x1, y1))
+    for caption, x1, y1 in captions:
+        _paste(picture, caption, min(x1, picture.shape[1] - caption.shape[1]), y1 - len(caption))
     return picture
 
 

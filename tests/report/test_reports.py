@@ -7,6 +7,7 @@ import numpy as np
 
 import detector
 from detector.report.colours import class_colour
+from detector.report.drawing import draw_boxes
 from detector.report.study import write_study
 from detector.report.tables import to_latex, to_markdown
 from tests.helpers import put, write_layout
@@ -77,3 +78,12 @@ def test_twenty_classes_have_colours_that_lie_well_apart():
     rgb = np.array([class_colour(index) for index in range(20)], np.float32) / 255
     lab = cv2.cvtColor(rgb[None], cv2.COLOR_RGB2Lab)[0]
     assert min(np.linalg.norm(a - b) for a, b in itertools.combinations(lab, 2)) > 25 and lab[:, 0].max() < 82
+
+
+def test_no_outline_crosses_a_caption():
+    image = np.zeros((200, 200, 3), np.uint8)
+    boxes, classes = np.array([[60, 20, 180, 180], [50, 100, 150, 150]], float), np.array([0, 1])
+    alone = draw_boxes(image, boxes[1:], classes[1:], ["a long name"])
+    both = draw_boxes(image, boxes, classes, ["other", "a long name"])
+    caption = np.s_[90:100, 50:80]
+    assert alone[caption].any() and np.array_equal(both[caption], alone[caption])
