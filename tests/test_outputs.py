@@ -104,3 +104,13 @@ def test_a_command_finishes_in_silence_when_its_reader_has_left(data, tmp_path):
         child.stdout.close()
         complaint = child.stderr.read()
     assert (child.returncode, complaint) == (0, b"") and (tmp_path / "scores.json").exists()
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_result_that_cannot_be_printed_is_an_error(data, tmp_path):
+    put(tmp_path / "found.json", FOUND)
+    words = command("evaluate", "--detections", tmp_path / "found.json", "--data", data)
+    unbuffered = os.environ | {"PYTHONUNBUFFERED": "1"}
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(words, cwd=ROOT, env=unbuffered, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == 2 and "No space left" in done.stderr

@@ -1,5 +1,6 @@
 """From parsed flags to the engine. Each command imports only what it needs."""
 
+import sys
 import textwrap
 from argparse import Namespace
 from functools import partial
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import detector
-from detector import log
+from detector.cli.process import silence
 from detector.config import find_config, load_config, train_overrides
 from detector.errors import UserError
 from detector.files import write_json
@@ -15,6 +16,7 @@ from detector.outputs import check_outputs
 from detector.registry import LOADED_PLUGINS, load_plugins
 from detector.report.tables import to_text
 from detector.schema import Config
+from detector.text import printable
 from detector.traps import naming_view_errors
 
 Flags = dict[str, Any]  # the flags that were given, whose names are those of the engine's arguments
@@ -43,6 +45,14 @@ def _overrides(flags: Flags) -> list[str]:
     return [*train_overrides(settings), *flags.get("overrides", ())]
 
 
+def _show(text: str) -> None:
+    """A result. It doesn't go through the log, which would carry on after failing to write it."""
+    try:
+        print(printable(text), flush=True)
+    except BrokenPipeError:
+        silence(sys.stdout)
+
+
 def train(flags: Flags, started: float) -> None:
     if "resume" in flags and (fixed := sorted(flags.keys() - {"resume", "data", "device", "workers"})):
         raise UserError(f"A resumed run keeps its own settings; leave out: {', '.join(fixed)}.")
@@ -60,7 +70,7 @@ def train(flags: Flags, started: float) -> None:
 def evaluate(flags: Flags) -> None:
     from detector.report.evaluation import describe
 
-    log.info(describe(detector.evaluate(**flags)))
+    _show(describe(detector.evaluate(**flags)))
 
 
 def export(flags: Flags) -> None:
@@ -93,7 +103,7 @@ def summary(flags: Flags) -> None:
     figures = costs.pop("total") | {"imgsz": imgsz, "stages": costs}
     if "json" in flags:
         write_json(flags["json"], figures)
-    log.info(f"{to_text(table)}\n\nGFLOPs are for one image of {imgsz} px.")
+    _show(f"{to_text(table)}\n\nGFLOPs are for one image of {imgsz} px.")
     if flags.get("checks", bool(LOADED_PLUGINS)):
         _check_contract(config, flags["classes"])
 
@@ -104,9 +114,9 @@ def _check_contract(config: Config, classes: int) -> None:
     for outcome in check_contract(config, classes):
         if outcome.stops_training:
             raise UserError(f"This model would not train.\n{outcome.problem}")
-        log.info(f"{'FAILS' if outcome.problem else 'ok   '}  {outcome.check}")
+        _show(f"{'FAILS' if outcome.problem else 'ok   '}  {outcome.check}")
         if outcome.problem:
-            log.info(textwrap.indent(outcome.problem, " " * 7))
+            _show(textwrap.indent(outcome.problem, " " * 7))
 
 
 def check_data(flags: Flags) -> None:
@@ -117,7 +127,7 @@ def check_data(flags: Flags) -> None:
     if "weights" in flags:
         model = detector.load(flags["weights"], imgsz=flags.get("imgsz"), device=flags.get("device", "auto"))
     report = check_data(flags["data"], config, flags.get("out"), flags.get("json"), "overwrite" in flags, model)
-    log.info(describe(report))
+    _show(describe(report))
     if report["refusal"]:
         raise UserError(f"Training would be refused.\n{report['refusal']}")
 
@@ -125,8 +135,8 @@ def check_data(flags: Flags) -> None:
 def split(flags: Flags) -> None:
     from detector.tools.split import split_dataset
 
-    log.info(to_text([{"split": name, "images": size} for name, size in split_dataset(**flags).items()]))
-    log.info(f"Train on these lists with --data {flags['out']}")
+    _show(to_text([{"split": name, "images": size} for name, size in split_dataset(**flags).items()]))
+    _show(f"Train on these lists with --data {flags['out']}")
 
 
 def ablate(flags: Flags) -> None:
@@ -141,7 +151,7 @@ def ablate(flags: Flags) -> None:
 def compare(flags: Flags) -> None:
     from detector.studies.compare import compare
 
-    log.info(f"{compare(**flags)}\n\nWrote the tables and figures to {flags['out']}")
+    _show(f"{compare(**flags)}\n\nWrote the tables and figures to {flags['out']}")
 
 
 def explain(flags: Flags) -> None:

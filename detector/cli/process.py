@@ -25,12 +25,15 @@ class Terminated(KeyboardInterrupt):
     """SIGTERM, which ends a command as tidily as Ctrl-C does."""
 
 
-class _Console(logging.StreamHandler[TextIO]):
-    """When the reader leaves, as `head` does, the command finishes its work in silence."""
+def silence(stream: TextIO) -> None:
+    """For a stream whose reader has left, as `head` does: the command finishes its work, and writes to nowhere."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
+
+class _Console(logging.StreamHandler[TextIO]):
     def handleError(self, record: logging.LogRecord) -> None:
         if isinstance(sys.exception(), BrokenPipeError):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+            silence(self.stream)
         else:
             super().handleError(record)
 
