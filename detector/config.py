@@ -14,7 +14,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from detector.errors import BadFile, UserError, blaming, suggest
-from detector.files import PathLike, Paths, one_or_many, read_yaml
+from detector.files import PathLike, Paths, one_or_many, read_json, read_yaml
+from detector.formats import FORMAT, OLDER_RECIPES
 from detector.schema import STRIDES, Config, check_imgsz, check_pixel_range, parse_span
 
 _PACKAGE = Path(__file__).resolve().parent
@@ -32,7 +33,8 @@ def load_config(names: Paths = (), overrides: Iterable[str] = (), defaults: Mapp
     named = [list(_layers(find_config(name))) for name in one_or_many(names)]
     defaults = dict(defaults or {})
     if any("model" in content for layers in named for _, content in layers):
-        defaults = {group: values for group, values in defaults.items() if group not in ("model", "loss")}
+        defaults["model"] = {}
+        defaults["loss"] = {key: value for key, value in defaults.get("loss", {}).items() if key != "iou"}
     base = copy.deepcopy(_base_layers())
     base[BASE_RECIPE] = merge(base[BASE_RECIPE], {key: own for key, own in defaults.items() if key != "model"})
     applied, reached = [*base.values(), {"model": defaults.get("model", {})}], set(base)
@@ -88,6 +90,19 @@ def config_to_yaml(config: Config) -> str:
     return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
 
 
+def recipe_of(format: int) -> dict[str, Any]:
+    """Where the default recipe of a format differs from today's."""
+    recipe: dict[str, Any] = {}
+    for older in reversed(range(format, FORMAT)):
+        recipe = merge(recipe, OLDER_RECIPES[older])
+    return recipe
+
+
+def migrate_config(config: Mapping[str, Any], format: int) -> dict[str, Any]:
+    """A whole config, as a checkpoint, a run or a study's plan of that format holds it."""
+    return merge(recipe_of(format), config)
+
+
 @cache
 def _base_layers() -> dict[Path, Any]:
     return dict(layer for path in (BASE_MODEL, BASE_RECIPE) for layer in _layers(path))
@@ -97,7 +112,7 @@ def _layers(path: Path, children: tuple[Path, ...] = ()) -> Iterator[tuple[Path,
     """The files that `path` extends and then itself, each with its content."""
     if path in children:
         raise BadFile(path, "extends itself")
-    content = read_yaml(path)
+    content = _read_config(path)
     parents = content.pop("extends", None) or []
     for parent in parents if isinstance(parents, list) else [parents]:
         yield from _layers(find_config(str(parent), path.parent), (*children, path))
@@ -105,6 +120,14 @@ def _layers(path: Path, children: tuple[Path, ...] = ()) -> Iterator[tuple[Path,
         _check_shape(content, Config)
     # OmegaConf reads `1e-3` as a number, as it does on the command line. Plain YAML takes it for a string.
     yield path, OmegaConf.to_container(OmegaConf.create(yaml.safe_dump(content, sort_keys=False)))
+
+
+def _read_config(path: Path) -> Any:
+    """A run's config.yaml stands for its whole recipe, so keys added since get the values that train as it did."""
+    content, record = read_yaml(path), path.with_name("run.json")
+    if path.name == "config.yaml" and record.is_file():
+        return migrate_config(content, read_json(record).get("format", FORMAT))
+    return content
 
 
 def _parse_override(override: str) -> Any:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 
 from detector.data.depth import AUTO, TOP_BITS, PixelRange
 from detector.data.folders import SPLIT_NAMES
-from detector.data.identity import hash_stamps
+from detector.data.identity import checksum, hash_stamps
 from detector.data.splits import HOLDOUT
 from detector.errors import BadFile
 from detector.files import PathLike
@@ -33,12 +33,14 @@ class ModelInfo:
     val_split: str = ""
     held_out: list[int] = field(default_factory=list)  # a checkpoint's record of its images, which no export has
     trained_on: list[int] = field(default_factory=list)
+    holdout_checksum: str = ""  # an export's, of all held-out images together
     parameters: int | None = None
     gflops: float | None = None  # at imgsz
 
     def to_json(self) -> str:
-        """What an export carries: nothing about the training images, and no split that is named after a file."""
+        """What an export carries: nothing about any one image, and no split that is named after a file."""
         content = asdict(self) | {"preprocessing": PREPROCESSING}
+        content["holdout_checksum"] = checksum(self.held_out) if self.held_out else ""
         del content["held_out"], content["trained_on"]
         if self.val_split not in (*SPLIT_NAMES, HOLDOUT):
             content["val_split"] = ""

@@ -67,7 +67,7 @@ def caveats(predictor: Predictor, split: Split, name: str) -> Iterator[str]:
         yield f"The model was trained on {seen:,} of these {len(split):,} images, so the figures flatter it."
     if name == "all" and predictor.info.val_split == HOLDOUT and not predictor.info.trained_on:
         yield f"An export has no record of its training images. If they are among these, add --split {HOLDOUT}."
-    if name == HOLDOUT and not predictor.info.held_out:
+    if name == HOLDOUT and not predictor.info.held_out and not predictor.info.holdout_checksum:
         yield "These are the images that a new run would hold out by default. The model has no record to confirm it."
     if predictor.info.nms:
         yield "This export drops low scores itself, so its AP is lower than the checkpoint's."

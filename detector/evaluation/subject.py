@@ -4,9 +4,10 @@ from typing import TYPE_CHECKING, Any
 
 from detector.data.clean import refuse_errors
 from detector.data.dataset import Dataset
+from detector.data.identity import checksum, image_keys
 from detector.data.index import BAD_IMAGE, numbered
 from detector.data.results import read_detections
-from detector.data.splits import scoring_split
+from detector.data.splits import HOLDOUT, scoring_split
 from detector.data.unread import missed_labels
 from detector.errors import BadFile
 from detector.files import PathLike
@@ -25,6 +26,12 @@ def open_split(dataset: Dataset, name: str, split: Split, needs_pixels: bool, wh
     if (whole_numbering or not split.classes) and dataset.layout.name != "coco":
         return split.with_classes(dataset.classes())
     return split
+
+
+def _refuse_other_holdout(export: PathLike, usual: Split, recorded: str) -> None:
+    if checksum(image_keys(usual.images.file).content.tolist()) != recorded:
+        cause = "its run held out other images than a new run on this dataset would, so it may have trained on those"
+        raise BadFile(export, f"{cause}. Score its checkpoint, or a dataset of the images in the run's holdout.txt.")
 
 
 class ResultsFile:
@@ -57,6 +64,8 @@ class Model:
         self.predictor: Predictor = load(weights, **predictor_options)
         info = self.predictor.info
         self.split_name, chosen = scoring_split(dataset, split, info.val_split, info.held_out)
+        if self.split_name == HOLDOUT and info.holdout_checksum:
+            _refuse_other_holdout(weights, chosen, info.holdout_checksum)
         self.split = open_split(dataset, self.split_name, chosen, needs_pixels=True, whole_numbering=whole_numbering)
         if not self.split.classes:  # Unlabelled photos have none of their own.
             self.split = self.split.with_classes(numbered(info.classes))

@@ -15,10 +15,9 @@ from subprocess import Popen
 import torch
 
 from detector import log
-from detector.config import config_from_dict, config_to_yaml
+from detector.config import config_from_dict, config_to_yaml, migrate_config
 from detector.data.dataset import Dataset
 from detector.engine.checkpoint import load_checkpoint
-from detector.engine.checkpoint.migrations import migrate_config
 from detector.errors import BadFile, UserError, abridge
 from detector.files import Paths, one_or_many, read_bytes, read_json, read_yaml, write_json, write_text
 from detector.hardware import choose_device
@@ -113,6 +112,7 @@ def _record_plan(run: Run, format: int, overwrite: bool) -> None:
 
 def _difference(run: Run, before: Config) -> str | None:
     before.train.workers, before.train.device = run.config.train.workers, run.config.train.device
+    before.data.val = before.data.val or run.config.data.val  # The fingerprint tells whether the images are the same.
     if groups := [group for group, settings in vars(before).items() if settings != getattr(run.config, group)]:
         return f"settings (in {abridge(groups)})"
     last = run.folder / "run/last.pt"

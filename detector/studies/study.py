@@ -7,18 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import product, takewhile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from detector import log
-from detector.config import BASE_MODEL, BASE_RECIPE, find_config, load_config, merge, to_dataclass
+from detector.config import BASE_MODEL, BASE_RECIPE, find_config, load_config, merge, recipe_of, to_dataclass
 from detector.data.clean import refuse_errors
 from detector.data.dataset import Dataset, refuse_writing_into
 from detector.data.identity import image_keys
-from detector.data.splits import NO_PAST, Past, digest, training_data
+from detector.data.splits import HOLDOUT, NO_PAST, Past, digest, training_data
 from detector.engine.checkpoint import load_checkpoint
-from detector.engine.checkpoint.migrations import FORMAT, recipe_of
 from detector.errors import BadFile, UserError, abridge, blaming, check_name
 from detector.files import PathLike, read_json, read_yaml
+from detector.formats import FORMAT
 from detector.metrics import PROTOCOLS, score
 from detector.metrics.caps import OFFICIAL_MAX_DET, USUAL_KEPT, kept_per_image, scored_per_class
 from detector.records import Detections
@@ -101,6 +101,15 @@ def study_format(out: Path) -> int:
     return 1 if any(out.glob("*/*/seed*/plan.yaml")) else FORMAT
 
 
+def _recipe_begun_with(out: Path, dataset: str) -> dict[str, Any]:
+    """Where a study's default recipe differs from today's. It keeps that one, so that its runs compare."""
+    format = study_format(out)
+    validated_on = {read_json(file)["val"] for file in (out / slug(dataset)).glob("*/seed*/run/run.json")}
+    if format == 1 and validated_on == {HOLDOUT}:  # It passed over some validation splits, such as `dev`.
+        return merge(recipe_of(format), {"data": {"val": HOLDOUT}})
+    return recipe_of(format)
+
+
 def configs_of(study: Study, variant: Variant) -> list[str]:
     """Every config starts from the base files. Naming one must not undo the recipe for this variant alone."""
     leading = list(takewhile(lambda file: Path(file) in (BASE_MODEL, BASE_RECIPE), variant.config))
@@ -114,8 +123,7 @@ def plan_runs(
     runs, checked, first_scored = [], dict[str, _Checked](), dict[int, str]()
     start = load_checkpoint(weights) if weights else None
     past = Past(start.trained_on, start.held_out) if start else NO_PAST
-    # A study keeps the recipe that it began with, so that its runs compare.
-    defaults = merge(recipe_of(study_format(out)), inherited(start))
+    defaults = merge(_recipe_begun_with(out, name), inherited(start))
     trained = {title: variant for title, variant in study.variants.items() if not variant.detections}
     for seed, (title, variant) in product(range(seeds), trained.items()):
         files, changes = configs_of(study, variant), [*overrides, *variant.overrides, f"train.seed={seed}"]

@@ -179,8 +179,9 @@ def _open_data(job: _Job, dataset: Dataset) -> TrainingData:
     refuse_writing_into(job.out or Path("runs"), [data.train, data.val])
     resumed = job.origin.training if isinstance(job.origin, Checkpoint) else None
     if resumed and resumed["progress"]["fingerprint"] != data.fingerprint():
-        cure = f"Put them back, or start a new run with --weights {Path(job.out or '', 'last.pt')}."
-        raise BadFile(dataset.path, f"its images or labels have changed since the run began. {cure}")
+        cause = "its images or labels have changed since the run began, or a newer version reads them differently"
+        cure = f"Undo the change, or start a new run with --weights {Path(job.out or '', 'last.pt')}."
+        raise BadFile(dataset.path, f"{cause}. {cure}")
     for verb, name, split in (("Training", data.train_name, data.train), ("Validating", data.val_name, data.val)):
         log.info("%s", f"{verb} on '{name}': {len(split):,} images, {len(split.boxes.image):,} boxes.")
     if data.val_name == HOLDOUT and (others := [name for name in dataset.names if name != data.train_name]):

@@ -17,9 +17,9 @@ from torch.utils.tensorboard import SummaryWriter
 from detector import __version__, log
 from detector.config import config_to_yaml
 from detector.engine.checkpoint import Checkpoint
-from detector.engine.checkpoint.migrations import FORMAT
 from detector.errors import BadFile, UserError
 from detector.files import PathLike, is_used, read_json, write_bytes, write_json, write_text
+from detector.formats import FORMAT
 from detector.report.tables import columns, to_csv
 from detector.text import one_line
 from detector.training.history import CsvRow

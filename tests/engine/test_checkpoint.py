@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import detector
+from detector.config import load_config
 from detector.engine.checkpoint import load_checkpoint
 from detector.engine.checkpoint.migrations import migrate
 from tests.helpers import ROOT, put
@@ -84,6 +85,14 @@ def test_format_1_opens_whole_and_resumes(tmp_path):
     resumed = load_checkpoint(run / "last.pt").config
     assert (resumed.train.norm_momentum, resumed.train.ema_span, resumed.schedule.flips_off) == (0.1, 0, "0")
     detector.train(FIXTURE / "data", tmp_path / "again", run / "config.yaml", weights=run / "best.pt", epochs=1)
+
+
+def test_the_config_file_of_a_format_1_run_repeats_its_recipe(tmp_path):
+    file = FIXTURE / "run/config.yaml"
+    config = load_config(file)
+    assert config == load_checkpoint(FIXTURE / "run/last.pt").config
+    assert (config.loss.p2_below, config.schedule.flips_off, config.augment.widen_thin) == (0, "0", False)
+    assert load_config(put(tmp_path / "mine.yaml", f"extends: '{file}'")) == config
 
 
 def test_the_state_of_a_plugins_loss_moves_with_it():

@@ -12,8 +12,9 @@ import detector
 from detector import registry
 from detector.cli import main
 from detector.config import SHIPPED, load_config
+from detector.data.dataset import Dataset
 from detector.engine.checkpoint import load_checkpoint
-from detector.studies.study import configs_of, load_study
+from detector.studies.study import configs_of, load_study, plan_runs
 from tests.helpers import QUICK, ROOT, put
 
 STUDY = """
@@ -158,6 +159,31 @@ def test_a_study_of_format_1_goes_on_under_its_own_recipe(cli, tmp_path, monkeyp
     assert (first.augment, first.data, first.train.ema_span) == (second.augment, second.data, second.train.ema_span)
     figures = detector.evaluate(old / "data", weights=old / "study/data/plain/seed0/run/last.pt")
     assert (figures["split"], figures["images"]) == ("holdout", 3)
+
+
+def test_a_study_of_format_1_keeps_its_recipe_for_variants_that_name_a_model(tmp_path):
+    old = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "old")
+    runs = plan_runs(load_study("full-models"), "data", Dataset(old / "data"), old / "study", 1, [], None)
+    assert [(run.config.loss.p2_below, run.config.train.ema_span) for run in runs] == [(0, 0)] * 3
+
+
+def test_a_study_of_format_1_that_passed_over_a_validation_split_goes_on_holding_out(cli, tmp_path, monkeypatch):
+    old = shutil.copytree(ROOT / "tests/fixtures/format-1", tmp_path / "old")
+    for file, setting, unset in (
+        (old / "study.yaml", "- data.val=holdout", ""),
+        (old / "study/data/plain/seed0/plan.yaml", "val: holdout", "val: null"),
+    ):
+        file.write_text(file.read_text().replace(setting, unset))
+    monkeypatch.setattr("detector.studies.ablate.Popen", in_this_process)
+    code, text = cli("ablate", old / "study.yaml", "--data", old / "data", "--out", old / "study", "--seeds", 2)
+    assert code == 0 and "seed 0: training" not in text
+    assert load_checkpoint(old / "study/data/plain/seed1/run/last.pt").val_split == "holdout"
+
+
+def test_another_validation_split_is_refused(ablate):
+    assert ablate(ONE)[0] == 0
+    code, text = ablate(ONE, "data.val=holdout")
+    assert code == 2 and "was trained with other images" in text
 
 
 def test_a_baseline_that_names_yolov8n_keeps_the_recipes_scale(tmp_path):

@@ -203,8 +203,16 @@ def test_what_people_share_names_no_file(tmp_path):
     by_record, by_rule = (
         detector.evaluate(data, weights=own, split="holdout") for own in (tmp_path / "run/last.pt", program)
     )
-    assert by_record["images"] == by_rule["images"] < 10
+    assert by_record["images"] == by_rule["images"] < 10 and not by_rule["notes"]
     assert "--split holdout" in detector.evaluate(data, weights=program)["notes"][0]
+
+
+@pytest.mark.parametrize("setting", ["data.holdout=0.6", "data.split_rules=1"])
+def test_an_export_is_not_scored_on_a_holdout_other_than_its_own(few_shapes, tmp_path, setting):
+    detector.train(few_shapes, tmp_path / "run", overrides=[*QUICK, "train.epochs=1", "data.val=holdout", setting])
+    program = detector.export(tmp_path / "run/best.pt", tmp_path, "pt2", fixed=True)
+    with pytest.raises(detector.UserError, match="held out other images"):
+        detector.evaluate(few_shapes, weights=program, split="holdout")
 
 
 def test_a_finished_run_says_how_to_go_on(cli, trained):

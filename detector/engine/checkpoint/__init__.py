@@ -14,10 +14,11 @@ from torch import Tensor
 from detector import __version__, registry
 from detector.config import config_from_dict
 from detector.engine.checkpoint import ultralytics
-from detector.engine.checkpoint.migrations import FORMAT, migrate
+from detector.engine.checkpoint.migrations import migrate
 from detector.engine.info import ModelInfo
 from detector.errors import BadFile, UserError, abridge, blaming
 from detector.files import PathLike, read_bytes
+from detector.formats import FORMAT
 from detector.model import Detector, build_model
 from detector.schema import Config
 
