@@ -112,7 +112,7 @@ def _record_plan(run: Run, format: int, overwrite: bool) -> None:
 
 def _difference(run: Run, before: Config) -> str | None:
     before.train.workers, before.train.device = run.config.train.workers, run.config.train.device
-    before.data.val = before.data.val or run.config.data.val  # The fingerprint tells whether the images are the same.
+    before.data.val = run.config.data.val  # The fingerprint tells whether the images are the same.
     if groups := [group for group, settings in vars(before).items() if settings != getattr(run.config, group)]:
         return f"settings (in {abridge(groups)})"
     last = run.folder / "run/last.pt"
