@@ -47,17 +47,12 @@ def hash_stamps(stamps: Sequence[str]) -> list[int]:
     return [int.from_bytes(hashlib.blake2b(os.fsencode(stamp), digest_size=6).digest()) for stamp in stamps]
 
 
-def checksum(keys: Collection[int]) -> str:
-    """Tells whether two sets of images are the same, and nothing about any one of them."""
-    return hashlib.sha256(ascii(sorted(set(keys))).encode()).hexdigest()
-
-
 def _read_keys(file: str) -> tuple[int, str]:
     if not os.path.isfile(file):
         return -1, ""
     with open(file, "rb", buffering=0) as stream:
         data = stream.read()
     middle = max(len(data) - _STAMP_BYTES, 0) // 2
-    crc = zlib.crc32(data[middle : middle + _STAMP_BYTES])
+    checksum = zlib.crc32(data[middle : middle + _STAMP_BYTES])
     content = int.from_bytes(hashlib.sha256(data).digest()[:KEY_BYTES])
-    return content, f"{os.path.basename(file)} {len(data)}-{crc:08x}"
+    return content, f"{os.path.basename(file)} {len(data)}-{checksum:08x}"

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, field
 
 from detector.data.depth import AUTO, TOP_BITS, PixelRange
 from detector.data.folders import SPLIT_NAMES
-from detector.data.identity import checksum, hash_stamps
-from detector.data.splits import HOLDOUT
+from detector.data.identity import hash_stamps
+from detector.data.splits import HOLDOUT, digest
 from detector.errors import BadFile
 from detector.files import PathLike
 
@@ -40,7 +40,7 @@ class ModelInfo:
     def to_json(self) -> str:
         """What an export carries: nothing about any one image, and no split that is named after a file."""
         content = asdict(self) | {"preprocessing": PREPROCESSING}
-        content["holdout_checksum"] = checksum(self.held_out) if self.held_out else ""
+        content["holdout_checksum"] = digest(sorted(self.held_out)) if self.held_out else ""
         del content["held_out"], content["trained_on"]
         if self.val_split not in (*SPLIT_NAMES, HOLDOUT):
             content["val_split"] = ""

@@ -2,12 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from detector.data.clean import refuse_errors
 from detector.data.dataset import Dataset
-from detector.data.identity import checksum, image_keys
+from detector.data.identity import image_keys
 from detector.data.index import BAD_IMAGE, numbered
 from detector.data.results import read_detections
-from detector.data.splits import HOLDOUT, scoring_split
+from detector.data.splits import HOLDOUT, digest, scoring_split
 from detector.data.unread import missed_labels
 from detector.errors import BadFile
 from detector.files import PathLike
@@ -29,7 +31,7 @@ def open_split(dataset: Dataset, name: str, split: Split, needs_pixels: bool, wh
 
 
 def _refuse_other_holdout(export: PathLike, usual: Split, recorded: str) -> None:
-    if checksum(image_keys(usual.images.file).content.tolist()) != recorded:
+    if digest(np.unique(image_keys(usual.images.file).content).tolist()) != recorded:
         cause = "its run held out other images than a new run on this dataset would, so it may have trained on those"
         raise BadFile(export, f"{cause}. Score its checkpoint, or a dataset of the images in the run's holdout.txt.")
 
